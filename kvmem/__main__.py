@@ -1,0 +1,3 @@
+from kvmem.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""A small agent with a slot memory, the worlds that it lives in, and its training."""

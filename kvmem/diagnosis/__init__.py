@@ -1,0 +1,1 @@
+"""Metrics and findings for any slot memory, in torch alone."""

@@ -1,0 +1,210 @@
+"""Diagnose a memory from one batch of reads: the symptoms first, then the causes that explain them."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from kvmem.diagnosis import metrics
+from kvmem.diagnosis.inputs import Sample, checked
+from kvmem.diagnosis.report import Finding, Report
+from kvmem.memory.addressing import dot_scores
+
+MIN_READS = 32
+FLAT = 0.08  # nats below uniform attention; normal scores of std 0.4 reach this
+ONE_SLOT = 0.9  # share of reads; skewed but legitimate usage stays below it
+CONSTANT = 0.98  # query cosine
+SAME = 0.05  # distance ÷ length, under which keys or values count as equal
+OVERSIZED = 4.0  # a key's length ÷ the median key's
+EXPERIMENT_READS, LABEL_READS = 2048, 50_000
+
+
+@dataclass
+class Addressing:
+    """What attention does over a sample."""
+
+    winners: Tensor  # [n]
+    usage: Tensor  # [slots], share of reads won
+    entropy: float
+    spread: float  # of scores across slots
+
+    @classmethod
+    def of(cls, sample: Sample) -> "Addressing":
+        winners, entropy, spread = [], 0.0, 0.0
+        for scores in map(sample.scores, sample.chunks()):
+            best, winner = scores.max(-1)
+            scores = scores - best[:, None]
+            weights = scores.clamp_min(-60).exp()  # lower scores weigh nothing, and subnormal numbers are slow
+            total = weights.sum(-1)
+            entropy += float((total.log() - (weights * scores.clamp_min(-60)).sum(-1) / total).sum())
+            spread += float((scores - scores.mean(-1, keepdim=True)).norm(dim=-1).sum()) / sample.num_slots**0.5
+            winners.append(winner)
+        won, n = torch.cat(winners), len(sample.rows)
+        return cls(won, won.bincount(minlength=sample.num_slots) / n, entropy / n, spread / n)
+
+    @property
+    def selectivity(self) -> float:
+        return max(math.log(len(self.usage)) - self.entropy, 0.0)
+
+    @property
+    def top_share(self) -> float:
+        return float(self.usage.max())
+
+    @property
+    def slots_used(self) -> int:
+        return int(self.usage.count_nonzero())
+
+
+def _experiment(action: str, before: Sample, **changes: Tensor) -> str:
+    old, new = Addressing.of(before), Addressing.of(replace(before, **changes))
+    return (
+        f"{action} took entropy from {old.entropy:.3f} to {new.entropy:.3f}, slots used from {old.slots_used} to "
+        f"{new.slots_used}, and the top slot's share from {old.top_share:.0%} to {new.top_share:.0%}"
+    )
+
+
+def _rescaled(sample: Sample, rows: Tensor) -> Tensor:
+    """These rows, scaled so that their scores have a spread of 3."""
+    return rows * (3 / max(Addressing.of(replace(sample, rows=rows)).spread, 1e-30))
+
+
+def _twin_share(sample: Sample, keys: Tensor) -> float:
+    """The share of keys that have a near copy, which these queries cannot tell from them."""
+    picks = torch.arange(0, len(keys), math.ceil(len(keys) / 256))
+    centred = keys - keys.mean(0)
+    distance, nearest = torch.cdist(centred[picks], centred).scatter(1, picks[:, None], torch.inf).min(1)
+    gaps = sample.rows[:256].double() @ (keys[picks] - keys[nearest]).T / keys.shape[1] ** 0.5
+    # Many keys in few dimensions have near neighbours by chance; so do distinct keys under a large shared bias.
+    chance = centred[picks].norm(dim=-1) * len(keys) ** (-2 / max(keys.shape[1] - 1, 1))
+    return float(((distance <= SAME * chance) & (gaps.abs().mean(0) < 0.1)).double().mean())
+
+
+def _addressing_faults(small: Sample, seen: Addressing, numbers: dict[str, float]) -> Iterator[Finding]:
+    keys, rows = small.keys, small.rows
+    flat, single = seen.selectivity < FLAT, seen.top_share >= ONE_SLOT
+    # Labels as lopsided as the usage explain it, if the rare ones go elsewhere.
+    if small.labels is not None and numbers.get("label_alignment", 0) > 0.5:
+        single = single and small.labels.bincount().max() / len(small.labels) < seen.top_share - 0.1
+    oversized = False
+    if keys is not None:
+        narrow = seen.slots_used <= max(2, min(small.num_slots, len(rows)) // 4) or seen.top_share > 0.6
+        if numbers["query_cosine"] > CONSTANT and (flat or single or narrow) or numbers["query_spread"] == 0:
+            test = _experiment("centring and rescaling the queries", small, rows=_rescaled(small, rows - rows.mean(0)))
+            yield Finding("constant_queries", "mean query cosine", numbers["query_cosine"], f"under {CONSTANT}", test)
+        if numbers["key_spread"] < SAME and (flat or numbers["key_spread"] < SAME / 50 and single):
+            apart = F.normalize(keys - keys.mean(0), dim=-1) * keys.norm(dim=-1, keepdim=True)
+            test = _experiment("moving the keys apart", small, keys=apart)
+            yield Finding(
+                "identical_keys", "key length after centring ÷ before", numbers["key_spread"], f"over {SAME}", test
+            )
+        elif (twins := _twin_share(small, keys)) > 0.5:
+            yield Finding("identical_keys", "share of keys with a near copy", twins, "under 0.5")
+        offsets = keys - keys.median(0).values
+        lengths = offsets.norm(dim=-1)
+        giant = lengths[seen.usage.argmax()] / lengths.median().clamp_min(1e-300)
+        oversized = bool(
+            giant > OVERSIZED and seen.top_share > 0.3 and giant > 3 * lengths.topk(2).values[1] / lengths.median()
+        )
+    if flat:
+        test = _experiment("rescaling the scores to a spread of 3", small, rows=_rescaled(small, rows))
+        yield Finding("flat_scores", "nats below uniform attention", seen.selectivity, f"over {FLAT}", test)
+    elif single or oversized:
+        if oversized:
+            test = _experiment(
+                "giving all keys one length", small, keys=F.normalize(offsets, dim=-1) * lengths.median()
+            )
+        else:
+            test = _experiment(
+                f"centring the {'scores' if keys is None else 'queries'}", small, rows=rows - rows.mean(0)
+            )
+        healthy = (
+            f"no key {OVERSIZED:.0f} times the median length; it is {giant:.3g}" if oversized else f"under {ONE_SLOT}"
+        )
+        yield Finding(
+            "single_slot", f"share of reads won by slot {int(seen.usage.argmax())}", seen.top_share, healthy, test
+        )
+
+
+def _judge_labels(labels: Tensor, winners: Tensor, report: Report) -> None:
+    picks = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))[:LABEL_READS]
+    labels, winners = labels[picks], winners[picks]
+    information, shuffled = metrics.mutual_information(labels, winners), metrics.shuffled_information(labels, winners)
+    chance, noise = float(shuffled.mean()), float(shuffled.std())
+    room = min(metrics.class_entropy(labels), metrics.class_entropy(winners)) - chance
+    alignment = (information - chance) / max(room, 1e-6)
+    report.metrics.update(label_information=information, label_information_shuffled=chance, label_alignment=alignment)
+    if len(labels.unique()) > 1 and len(winners.unique()) == 1:
+        blind = True
+    elif alignment < 0.5 and room < max(8 * noise, 1e-6) or room < 1e-6:
+        report.doubts.append("labels: too few reads share a slot or a label to tell them from shuffled ones")
+        return
+    else:
+        blind = information - chance < max(3.5 * noise, 0.01 * room) and alignment < 0.5
+    if blind:
+        healthy = f"clearly over {chance:.4g}, which shuffled labels give"
+        report.findings.append(Finding("label_blind", "label–slot mutual information", information, healthy))
+
+
+def diagnose(
+    queries: Any = None,
+    keys: Any = None,
+    values: Any = None,
+    labels: Any = None,
+    *,
+    scores: Any = None,
+    mask: Any = None,
+) -> Report:
+    """Name what is wrong with a slot memory, root cause first.
+
+    Give `queries` [..., d] and `keys` [slots, d], which are scored as q·k / √d, or pre-softmax `scores` [..., slots].
+    `values` [slots, e], `labels` [...] and `mask` [...] (false for padding) are optional. Torch or NumPy.
+    """
+    sample = checked(queries, keys, scores, values, labels, mask)
+    seen, small = Addressing.of(sample), sample.thinned(EXPERIMENT_READS)
+    margins = torch.cat([metrics.margin(small.scores(chunk)) for chunk in small.chunks()])
+    numbers = {
+        "reads": len(sample.rows),
+        "slots": sample.num_slots,
+        "attn_entropy_mean": seen.entropy,
+        "uniform_entropy": math.log(sample.num_slots),
+        "score_spread": seen.spread,
+        "score_margin": float(margins.mean()),
+        "slots_used": seen.slots_used,
+        "top_slot_share": seen.top_share,
+    }
+    report = Report([], numbers, series={"usage": seen.usage, "margins": margins})
+    if sample.keys is not None:
+        numbers["query_cosine"], numbers["query_spread"] = (
+            metrics.pair_cosine(small.rows),
+            metrics.relative_spread(small.rows),
+        )
+        numbers["key_cosine"], numbers["key_spread"] = (
+            metrics.pair_cosine(sample.keys),
+            metrics.relative_spread(sample.keys),
+        )
+    if len(sample.rows) < MIN_READS:
+        report.doubts.append(f"{len(sample.rows)} reads are too few; give at least {MIN_READS}")
+        return report
+    if sample.labels is not None and small.labels is not None:
+        _judge_labels(sample.labels, seen.winners, report)
+        shown = sample.labels < 64
+        report.series["label_slot"] = metrics.contingency(sample.labels[shown], seen.winners[shown], sample.num_slots)
+    report.findings += _addressing_faults(small, seen, numbers)
+    if sample.values is not None:
+        spread = numbers["value_spread"] = metrics.relative_spread(sample.values)
+        if spread < SAME:
+            report.findings.append(
+                Finding("identical_values", "value length after centring ÷ before", spread, f"over {SAME}")
+            )
+    if sample.keys is not None and numbers["key_cosine"] > 0.9 and "identical_keys" not in report.codes:
+        rows, keys = small.rows[:256].double(), sample.keys
+        change = (dot_scores(rows, keys).softmax(-1) - dot_scores(rows, keys - keys.mean(0)).softmax(-1)).abs().max()
+        report.notes.append(
+            f"Ruled out: the keys look alike (cosine {numbers['key_cosine']:.3f}) through a shared bias, "
+            f"but dropping it changes no attention weight by more than {change:.0e}."
+        )
+    return replace(report)  # sorts the findings

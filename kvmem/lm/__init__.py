@@ -1,0 +1,1 @@
+"""Slot memories inside frozen Hugging Face causal language models."""

@@ -1,0 +1,55 @@
+"""The LoRA baseline. It needs peft: `pip install "kvmem[lora]"`."""
+
+import random
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.nn import functional as F
+
+from kvmem.lm.facts import Fact
+from kvmem.lm.hardware import fast_products
+from kvmem.lm.packing import Pack
+
+BATCH = 8
+
+
+def train_lora(
+    model: Any, tokenizer: Any, facts: Sequence[Fact], rate: float, recall: float = 0.99, epochs: int = 40
+) -> tuple[Any, int]:
+    """Rank 16 on every linear layer, until an epoch gets this share of answers right. Returns the model and the epochs.
+
+    It has the same savings as kvmem's own training: no padding, and logits only where there is a loss.
+    """
+    try:
+        from peft import LoraConfig, get_peft_model
+    except ImportError:
+        raise ImportError('the lora arm needs peft: pip install ".[lora]" in a clone of kvmem') from None
+
+    prompts = [tokenizer(fact.prompt).input_ids for fact in facts]
+    answers = [tokenizer(f" {fact.answer}\n", add_special_tokens=False).input_ids for fact in facts]
+    transposed = model.config.model_type == "gpt2"
+    adapted = get_peft_model(
+        model, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", fan_in_fan_out=transposed)
+    )
+    trained = [parameter for parameter in adapted.parameters() if parameter.requires_grad]
+    optimiser, rng = torch.optim.AdamW(trained, lr=rate, fused=True), random.Random(torch.initial_seed())
+    for epoch in range(1, epochs + 1):
+        optimiser.param_groups[0]["lr"] = rate * 0.85 ** (epoch - 1)  # so that the last facts stop displacing others
+        order, wrong = rng.sample(range(len(facts)), len(facts)), 0
+        for batch in (order[start : start + BATCH] for start in range(0, len(order), BATCH)):
+            pack = Pack.of([prompts[i] + answers[i][:-1] for i in batch], model.device)
+            scored = (
+                pack.position >= torch.tensor([len(prompts[i]) - 1 for i in batch], device=model.device)[pack.owner]
+            )
+            with fast_products(model):
+                output = adapted(**pack.inputs(model.dtype), logits_to_keep=scored.nonzero()[:, 0], use_cache=False)
+            logits, targets = output.logits[0].float(), Pack.of([answers[i] for i in batch], model.device).ids
+            optimiser.zero_grad()
+            F.cross_entropy(logits, targets).backward()
+            torch.nn.utils.clip_grad_norm_(trained, 1.0)
+            optimiser.step()
+            wrong += len(pack.owner[scored][logits.argmax(-1) != targets].unique())
+        if 1 - wrong / len(facts) >= recall:
+            break
+    return adapted, epoch

@@ -1,0 +1,161 @@
+"""Train an `ExplicitKVMemory` in a frozen model. Everything below the memory is computed once."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from kvmem.data import shipped
+from kvmem.lm.hardware import fast_products
+from kvmem.lm.packing import Pack, in_packs, logits_above, record_layer
+from kvmem.lm.splicing import changed
+from kvmem.memory.addressing import dot_scores
+from kvmem.memory.explicit import ExplicitKVMemory
+from kvmem.memory.regularisers import annealed_temperature, utilisation_loss
+
+SILENT = 0  # the slot that takes everything but the facts, whose slots follow it
+SILENT_MARGIN = 8.0  # by which it must win in training, since ordinary text is far more varied than any sample
+NOISE = 1.3  # ÷ the spread of ordinary states; stands in for wordings that training never sees
+DRAWS = 128
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The defaults are experiment 005."""
+
+    readout_init_std: float = 0.0
+    start_temperature: float = 1.0
+    anneal_epochs: int = 12
+    utilisation: float = 0.0  # weight of KL(mean address ‖ uniform)
+    addressing: float = 0.0  # weight of the loss that sends each fact to its own slot and other text to a silent one
+    rate: float = 1e-2
+    batch: int = 8
+
+
+@dataclass
+class Example:
+    """A token sequence, with the states that the frozen layers give it."""
+
+    ids: list[int]
+    first: int  # the position that predicts the answer's first token
+    fact_id: int  # −1 for text that the memory should ignore
+    below: Tensor  # [tokens − 1, width]: the memory layer's input
+    output: Any  # the same layer's own output
+
+    @property
+    def slots(self) -> Tensor:
+        """The slot that each position should read."""
+        return torch.where(
+            torch.arange(len(self.below), device=self.below.device) >= self.first, self.fact_id + 1, SILENT
+        )
+
+
+def encode(model: Any, tokenizer: Any, layer: int, items: Sequence[tuple[str, str, int]]) -> list[Example]:
+    """Examples from (prompt, answer, fact id). An answer ends with a line break."""
+    prompts = [tokenizer(prompt).input_ids for prompt, _, _ in items]
+    answers = [
+        tokenizer(f" {answer}\n" if answer else "\n", add_special_tokens=False).input_ids for _, answer, _ in items
+    ]
+    sequences = [prompt + answer for prompt, answer in zip(prompts, answers, strict=True)]
+    examples: list[Example] = []
+    for part in in_packs([len(ids) for ids in sequences]):
+        pack = Pack.of([ids[:-1] for ids in sequences[part]], model.device)
+        with fast_products(model):
+            below, output = record_layer(model, layer, pack.inputs(model.dtype))
+        for owner, index in enumerate(range(part.start, part.stop)):
+            mine = pack.owner == owner
+            own_output = changed(output, lambda hidden, mine=mine: hidden[0, mine])  # type: ignore[misc]
+            examples.append(
+                Example(sequences[index], len(prompts[index]) - 1, items[index][2], below[0, mine], own_output)
+            )
+    return examples
+
+
+def background(model: Any, tokenizer: Any, layer: int) -> list[Example]:
+    """Shipped ordinary text, on which the memory should stay silent."""
+    lines = shipped("background.txt").read_text("utf-8").splitlines()
+    return encode(model, tokenizer, layer, [(line, "", -1) for line in lines])
+
+
+def _answer_logits(model: Any, layer: int, batch: Sequence[Example]) -> tuple[Tensor, Tensor, Tensor]:
+    """Logits, targets and owners of the answers' tokens, running only the spliced memory and the layers above it."""
+    pack = Pack.of([example.ids[:-1] for example in batch], model.device)
+    scored = pack.position >= torch.tensor([example.first for example in batch], device=model.device)[pack.owner]
+    below = torch.cat([example.below for example in batch])[None]
+    outputs = [example.output[0] if isinstance(example.output, tuple) else example.output for example in batch]
+    output = changed(batch[0].output, lambda _: torch.cat(outputs)[None])
+    with fast_products(model):
+        logits = logits_above(
+            model, layer, below, output, **pack.inputs(model.dtype), logits_to_keep=scored.nonzero()[:, 0]
+        )
+    return logits, Pack.of([example.ids[1:] for example in batch], model.device).ids[scored], pack.owner[scored]
+
+
+def answer_loss(model: Any, layer: int, batch: Sequence[Example]) -> Tensor:
+    """Mean cross-entropy of the answers' tokens."""
+    return F.cross_entropy(*_answer_logits(model, layer, batch)[:2])
+
+
+@torch.no_grad()
+def teacher_forced_recall(model: Any, layer: int, examples: Sequence[Example]) -> float:
+    """The share of examples in which every answer token is the likeliest: cheap enough to follow training."""
+    wrong = 0
+    for part in in_packs([len(example.ids) for example in examples]):
+        logits, targets, owners = _answer_logits(model, layer, examples[part])
+        wrong += len(owners[logits.argmax(-1) != targets].unique())
+    return 1 - wrong / len(examples)
+
+
+class MemoryTrainer:
+    """Trains the memory spliced into `model`. With `recipe.addressing`, `extra` examples train the addresses only."""
+
+    def __init__(
+        self, model: Any, layer: int, examples: list[Example], recipe: Recipe, seed: int, extra: Sequence[Example] = ()
+    ) -> None:
+        self.model, self.layer, self.examples, self.recipe = model, layer, examples, recipe
+        self.memory: ExplicitKVMemory = model.kvmem_splice.memory
+        self.optimiser = torch.optim.AdamW(self.memory.parameters(), lr=recipe.rate, fused=True)
+        self.rng, self.epochs = random.Random(seed), 0
+        self.states = F.rms_norm(torch.cat([e.below for e in [*examples, *extra]]).float(), [self.memory.hidden_size])
+        self.slots = torch.cat([example.slots for example in [*examples, *extra]])
+        self.spread = self.states[self.slots == SILENT].std(0)
+        if recipe.addressing and self.slots.max() >= len(self.memory.keys):
+            raise ValueError(
+                f"{int(self.slots.max())} facts and a silent slot do not fit {len(self.memory.keys)} slots"
+            )
+
+    def epoch(self) -> float:
+        """One pass over the examples. Returns the mean answer loss, and leaves the memory at τ = 1."""
+        self.epochs += 1
+        recipe, memory, losses = self.recipe, self.memory, []
+        memory.temperature = annealed_temperature(self.epochs, recipe.start_temperature, recipe.anneal_epochs)
+        order = self.rng.sample(self.examples, len(self.examples))
+        for start in range(0, len(order), recipe.batch):
+            losses.append(loss := answer_loss(self.model, self.layer, order[start : start + recipe.batch]))
+            if recipe.utilisation:
+                loss = loss + recipe.utilisation * utilisation_loss(memory.usage_probs())
+            if recipe.addressing:
+                loss = loss + recipe.addressing * self._address_loss()
+            self.optimiser.zero_grad()
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(memory.parameters(), 1.0)
+            self.optimiser.step()
+            if recipe.addressing:
+                memory.values.data[SILENT] = 0
+        memory.temperature = 1.0
+        return float(torch.stack(losses).detach().mean())
+
+    def _address_loss(self) -> Tensor:
+        """Cross-entropy of the wanted slot, on noisy states: half from answers, and half from everything else."""
+        speaking = self.slots != SILENT
+        picks = torch.tensor(
+            [i for part in (speaking, ~speaking) for i in self.rng.choices(part.nonzero()[:, 0].tolist(), k=DRAWS)]
+        )
+        states = self.states[picks] + NOISE * self.spread * torch.randn_like(self.states[picks])
+        scores = dot_scores(*self.memory.address(states))
+        handicap = SILENT_MARGIN * (torch.arange(scores.shape[1], device=scores.device) == SILENT)
+        return F.cross_entropy(scores - handicap, self.slots[picks])

@@ -1,0 +1,85 @@
+"""What a slot's value does to a hidden state, and the search for a value that makes the model say an answer."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from transformers import DynamicCache
+
+from kvmem.lm.packing import Pack, logits_above, record_layer
+from kvmem.lm.splicing import changed
+
+RADIUS = 3.0  # a value's rms ÷ the state's. Smaller values work after the taught prompt, but not inside a chat
+RATE = 0.3  # the first steps' length ÷ the value's
+MOMENTUM = 0.5
+LEARNT = 0.01  # nats over the whole answer; low enough for sampling
+MAX_STEPS = 100
+SPAN = 8  # answer positions a vector; more would crowd it, and the answer would depend on its context
+
+
+def step_signs(width: int) -> Tensor:
+    """Fixed random ±1s [SPAN, width]. They let one vector mean something different at each position of an answer."""
+    return torch.randint(2, (SPAN, width), generator=torch.Generator().manual_seed(0)) * 2.0 - 1
+
+
+def signed(value: Tensor, signs: Tensor, step: int) -> Tensor:
+    """What a slot's value [vectors, width] adds at this position of its answer."""
+    return value[step // len(signs)] * signs[step % len(signs)]
+
+
+def steered(hidden: Tensor, signed_values: Tensor) -> Tensor:
+    """The states with values added, each in units of its state's own rms."""
+    size = hidden.detach().float().square().mean(-1, keepdim=True).sqrt()
+    return (hidden + size * signed_values).to(hidden.dtype)
+
+
+def fit_values(
+    model: Any, layer: int, signs: Tensor, prompts: Sequence[Sequence[int]], answers: Sequence[Sequence[int]]
+) -> list[Tensor]:
+    """A value [vectors, width] for each fact, by gradient descent through the frozen layers above `layer`.
+
+    Facts do not interact. Prompts pass through the model once, and each step runs only the answer positions of the
+    facts that are not learnt yet.
+    """
+    device = model.device
+    pack = Pack.of([[*prompt, *answer[:-1]] for prompt, answer in zip(prompts, answers, strict=True)], device)
+    step = pack.position - torch.tensor([len(prompt) - 1 for prompt in prompts], device=device)[pack.owner]
+    target = torch.zeros_like(step).masked_scatter(step >= 0, Pack.of(answers, device).ids)
+    context = DynamicCache()
+    below, output = record_layer(model, layer, pack.inputs(model.dtype), context)
+    signs = signs.to(device)
+
+    def losses(values: Tensor, active: Tensor) -> Tensor:
+        tokens, cached = ((active[pack.owner] & part).nonzero()[:, 0] for part in (step >= 0, step < 0))
+        cache = DynamicCache()
+        for index, (keys, contents, _) in list(enumerate(context))[layer + 1 :]:
+            cache.update(keys[:, :, cached], contents[:, :, cached], index)
+        added = values[pack.owner[tokens], step[tokens] // SPAN] * signs[step[tokens] % SPAN]
+        above = changed(output, lambda hidden: steered(hidden[:, tokens], added))
+        inputs = pack.inputs(model.dtype, tokens, cached)
+        logits = logits_above(model, layer, below[:, tokens], above, **inputs, cache=cache)
+        nats = F.cross_entropy(logits, target[tokens], reduction="none")
+        return nats.new_zeros(len(prompts)).index_add(0, pack.owner[tokens], nats)
+
+    radius = RADIUS * signs.shape[1] ** 0.5
+    vectors = [math.ceil(len(answer) / SPAN) for answer in answers]
+    values, velocity, best = (torch.zeros(len(prompts), max(vectors), signs.shape[1], device=device) for _ in range(3))
+    lowest = torch.full((len(prompts),), torch.inf, device=device)
+    rate = torch.full_like(lowest, RATE)
+    for attempt in range(MAX_STEPS):
+        active = lowest > LEARNT
+        loss = losses(values.requires_grad_(), active)
+        if attempt:  # a zero value does not count, even where the bare model knows the answer: rewordings need one
+            better = active & (loss < lowest)
+            best[better], lowest[better] = values.detach()[better], loss.detach()[better]
+            rate = torch.where(better, rate, rate * 0.7)
+        if (lowest <= LEARNT).all():
+            break
+        velocity = MOMENTUM * velocity + F.normalize(torch.autograd.grad(loss.sum(), values)[0], dim=-1)
+        values = (
+            F.normalize(values.detach() - radius * rate[:, None, None] * F.normalize(velocity, dim=-1), dim=-1) * radius
+        )
+    return [value[:count].clone() for value, count in zip(best.cpu(), vectors, strict=True)]

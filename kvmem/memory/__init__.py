@@ -1,0 +1,1 @@
+"""Slot memories and their regularisers, in torch alone."""

@@ -1,0 +1,130 @@
+"""The figures that studies share. Labels are text: nothing in them is read as mathematics."""
+
+import math
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.font_manager import get_font_names
+
+OTHER_SCRIPTS = ["Noto Sans CJK SC", "Noto Sans CJK JP", "PingFang SC", "Arial Unicode MS"]
+STYLE: dict[Any, Any] = {
+    "text.parse_math": False,
+    "font.family": ["DejaVu Sans", *(name for name in OTHER_SCRIPTS if name in get_font_names())],
+    "font.size": 10,
+    "axes.titlesize": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "legend.fontsize": 9,
+}
+Reference = tuple[str, float]
+
+
+def colours(arms: Sequence[str]) -> dict[str, Any]:
+    """By position among a study's arms, so that an arm has one colour everywhere."""
+    palette = plt.get_cmap("tab20")
+    return {arm: palette((2 * index + index // 10) % 20) for index, arm in enumerate(arms)}
+
+
+@contextmanager
+def figure(panels: int = 1, columns: int = 3, size: tuple[float, float] = (3.6, 3.0)) -> Iterator[list[Axes]]:
+    """A list of axes, shown when the block ends."""
+    columns = min(columns, panels)
+    rows = math.ceil(panels / columns)
+    with plt.rc_context(STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from font")
+        whole = plt.figure(figsize=(size[0] * columns, size[1] * rows), layout="constrained", dpi=90)
+        yield [whole.add_subplot(rows, columns, index + 1) for index in range(panels)]
+        plt.show()
+    plt.close(whole)
+
+
+def reference(axes: Axes, label: str, value: float) -> None:
+    axes.axhline(value, color="0.4", linestyle="--", linewidth=1)
+    axes.annotate(
+        label, (1, value), (0, 2), ("axes fraction", "data"), "offset points", ha="right", color="0.4", size=8
+    )
+
+
+def log_scale(axes: Axes, axis: str = "y") -> None:
+    """With plain tick labels, since the usual ones are mathematics."""
+    axes.set(**{f"{axis}scale": "log"})
+    getattr(axes, f"{axis}axis").set_major_formatter("{x:g}")
+    getattr(axes, f"{axis}axis").set_minor_formatter("")
+
+
+def dots(
+    runs: pd.DataFrame, metrics: Sequence[str], palette: Mapping[str, Any], lines: Mapping[str, Reference] | None = None
+) -> None:
+    """A panel a metric, a dot a seed, and a bar at each arm's mean."""
+    with figure(
+        len(metrics), 2 if len(metrics) == 4 else 3, (3.9 if len(metrics) % 3 == 0 or len(metrics) > 4 else 5.5, 3.3)
+    ) as panels:
+        for axes, metric in zip(panels, metrics, strict=True):
+            for at, (arm, own) in enumerate(runs.groupby("arm", sort=False)[metric]):
+                offsets = np.linspace(-0.25, 0.25, len(own) + 2)[1:-1]
+                axes.scatter(at + offsets, own, 18, color=palette[str(arm)], zorder=3)
+                axes.hlines(own.mean(), at - 0.35, at + 0.35, "0.2", linewidth=1)
+            arms = list(runs.arm.unique())
+            slant: dict[str, Any] = {"rotation": 40, "ha": "right"} if sum(map(len, arms)) > 24 else {}
+            axes.set_xticks(range(len(arms)), arms, **slant)
+            axes.set(xlabel="arm", ylabel=metric)
+            if runs[metric].min() > 1e-3 and runs[metric].max() > 100 * max(runs[metric].min(), 0.1):
+                log_scale(axes)
+            if lines and metric in lines:
+                reference(axes, *lines[metric])
+
+
+def curves(
+    table: pd.DataFrame,
+    x: str,
+    metrics: Sequence[str],
+    palette: Mapping[str, Any],
+    lines: Mapping[str, Reference] | None = None,
+    title: str = "",
+) -> None:
+    """A panel a metric, a line through each arm's means, and a dot a seed."""
+    with figure(len(metrics), size=(4.0 if len(metrics) > 1 else 6.0, 3.3)) as panels:
+        for axes, metric in zip(panels, metrics, strict=True):
+            for arm, own in table.groupby("arm", sort=False):
+                means = own.groupby(x)[metric].mean()
+                axes.plot(means.index, means, color=palette[str(arm)], label=arm)
+                axes.scatter(own[x], own[metric], 7, color=palette[str(arm)], alpha=0.45)
+            axes.set(xlabel=x, ylabel=metric, title=title)
+            if lines and metric in lines:
+                reference(axes, *lines[metric])
+        if table.arm.nunique() > 1:
+            panels[0].figure.legend(
+                panels[0].lines[: (arms := table.arm.nunique())],
+                table.arm.unique(),
+                loc="outside upper center",
+                ncols=min(arms, 5),
+            )
+
+
+def heat_map(axes: Axes, counts: Any, rows: str, columns: str, title: str = "") -> None:
+    image = axes.imshow(np.asarray(counts), aspect="auto", cmap="Blues", interpolation="nearest", vmin=0)
+    axes.set(xlabel=columns, ylabel=rows, title=title)
+    axes.locator_params(integer=True)
+    axes.figure.colorbar(image, ax=axes, pad=0.02)
+
+
+def diagnosis(series: Mapping[str, Any]) -> None:
+    """Usage, margins, and label × slot if there were labels."""
+    with figure(len(series), size=(3.5, 2.4)) as panels:
+        usage = np.asarray(series["usage"])
+        panels[0].stairs(usage, np.arange(len(usage) + 1) - 0.5, fill=True, linewidth=0.8, edgecolor="C0")
+        panels[0].set(xlabel="slot", ylabel="share of reads won")
+        reference(panels[0], "uniform", 1 / len(usage))
+        margins = np.asarray(series["margins"], dtype=float)
+        panels[1].hist(margins, 30, (0, 1.05 * margins.max() or 1))
+        panels[1].set(xlabel="top score − second score", ylabel="reads")
+        panels[1].locator_params("x", nbins=4)
+        if "label_slot" in series:
+            heat_map(panels[2], series["label_slot"], "label", "slot")

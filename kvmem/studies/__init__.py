@@ -1,0 +1,1 @@
+"""Sweep a notebook over arms and seeds, and report on the results."""

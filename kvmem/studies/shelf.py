@@ -1,0 +1,73 @@
+"""A study's folder: which runs are finished, and where those with other settings are kept."""
+
+import itertools
+from pathlib import Path
+from typing import Any
+
+from kvmem.files import read_json, write_json
+from kvmem.studies.plan import Job, Plan
+
+
+def mark(folder: Path, job: Job, status: str, **details: Any) -> None:
+    state = {"arm": job.arm, "seed": job.seed, "swept": job.swept, "fingerprint": job.fingerprint, "status": status}
+    write_json(folder / "run.json", state | details)
+
+
+def state_of(folder: Path) -> dict[str, Any]:
+    """Empty for a folder that no sweep has marked, or whose mark is unreadable."""
+    try:
+        return read_json(folder / "run.json")
+    except (OSError, ValueError):
+        return {}
+
+
+def is_finished(folder: Path, job: Job) -> bool:
+    state = state_of(folder)
+    if state.get("status") != "finished" or state.get("fingerprint") != job.fingerprint:
+        return False
+    try:
+        return "metrics" in read_json(folder / "result.json") and (folder / "report.html").exists()
+    except (OSError, ValueError):
+        return False
+
+
+def belongs(folder: Path, plan: Plan) -> bool:
+    """Whether this run could be part of the plan's sweep, given more arms, seeds or swept values."""
+    state = state_of(folder)
+    if not state or list(state["swept"]) != list(plan.sweeps):
+        return False
+    job = plan.job(state["arm"], state["seed"], state["swept"])
+    return (job.fingerprint, job.name) == (state["fingerprint"], folder.name)
+
+
+def set_aside(folder: Path) -> None:
+    aside = folder.parents[1] / "superseded"
+    aside.mkdir(exist_ok=True)
+    folder.rename(next(path for n in itertools.count(1) if not (path := aside / f"{folder.name}.{n}").exists()))
+
+
+def arrange(home: Path, plan: Plan, redo: bool, busy: set[str]) -> tuple[list[Job], int]:
+    """Leave in `runs/` only what fits the plan. Returns the jobs to run, and how many runs were set aside.
+
+    A finished run that was once set aside comes back when its settings do. `busy` names runs still on a cluster.
+    """
+    runs = home / "runs"
+    runs.mkdir(parents=True, exist_ok=True)
+    others = [folder for folder in runs.iterdir() if folder.is_dir() and not belongs(folder, plan)]
+    for folder in others:
+        set_aside(folder)
+    kept = {}
+    for folder in sorted(home.glob("superseded/*"), key=lambda path: path.stat().st_mtime):
+        if (state := state_of(folder)).get("status") == "finished":
+            kept[state["fingerprint"]] = folder
+    jobs = []
+    for job in plan.jobs:
+        folder = runs / job.name
+        if not folder.exists() and not redo and job.fingerprint in kept:
+            kept[job.fingerprint].rename(folder)
+        if job.name not in busy and (redo or not is_finished(folder, job)):
+            if folder.exists() and [path.name for path in folder.iterdir()] != ["run.json"]:
+                set_aside(folder)
+            mark(folder, job, "unfinished")
+            jobs.append(job)
+    return jobs, len(others)

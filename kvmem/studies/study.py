@@ -1,0 +1,129 @@
+"""A study is a notebook. This reads what it declares, without running it."""
+
+import ast
+import json
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+PACKAGE = Path(__file__).parents[1]
+NOTEBOOKS = PACKAGE / "notebooks" if (PACKAGE / "notebooks").is_dir() else PACKAGE.parent / "notebooks"
+BUILT_IN = {
+    "bias": "01_diagnose_bias_dominance",
+    "write-paths": "02_wire_write_paths",
+    "anti-collapse": "03_anti_collapse_training",
+    "418d": "04_comparison_418d",
+    "cued-world": "05_memory_changes_behaviour",
+    "facts": "06_teach_facts",
+    "diagnose": "07_diagnose_your_memory",
+    "speed": "08_speed",
+}
+SAFE_NAME = re.compile(r"\w[\w.+-]{0,59}")
+
+
+class Refusal(Exception):
+    """A request that is turned down before any work."""
+
+
+def choose(kind: str, name: Any, choices: Iterable[Any]) -> None:
+    if name not in (choices := list(choices)):
+        raise Refusal(f"unknown {kind} {name!r}; choose from: {', '.join(map(str, choices)) or '(none)'}")
+
+
+def _cells(path: Path, text: str) -> list[tuple[str, str]]:
+    """(tags, source) of each cell. Importing jupytext for this would take longer than `kvmem list` may."""
+    if path.suffix == ".ipynb":
+        return [
+            (json.dumps(cell["metadata"].get("tags")), "".join(cell["source"])) for cell in json.loads(text)["cells"]
+        ]
+    parts = re.split(r"^# ?%%(.*)$", text, flags=re.MULTILINE)
+    return list(zip(parts[1::2], parts[2::2], strict=True))
+
+
+def _literals(cells: list[tuple[str, str]], tag: str) -> dict[str, Any]:
+    found = {}
+    for node in (node for tags, source in cells if f'"{tag}"' in tags for node in ast.parse(source).body):
+        try:
+            match node:
+                case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
+                    found[name] = ast.literal_eval(value)
+                case _:
+                    raise ValueError
+        except ValueError:
+            raise ValueError(f"the {tag} cell may only assign literals, unlike: {ast.unparse(node):.80}") from None
+    return found
+
+
+@dataclass(frozen=True)
+class Study:
+    name: str
+    path: Path
+    title: str
+    arms: list[str]
+    default_arms: list[str]
+    seeds: list[int]
+    defaults: dict[str, Any]  # every parameter but arm and seed
+    declared: dict[str, Any]  # the study cell
+    cells: list[tuple[str, str]]
+    text: str  # as read, so that an edit during a sweep cannot change its later runs
+
+    @classmethod
+    def read(cls, path: Path) -> "Study":
+        try:
+            cells = _cells(path, text := path.read_text("utf-8-sig"))
+            declared, defaults = _literals(cells, "study"), _literals(cells, "parameters")
+        except (ValueError, SyntaxError, KeyError) as error:
+            raise Refusal(f"{path.name}: {error}") from None
+        if "seed" not in defaults:
+            raise Refusal(f'{path.name} needs a cell tagged "parameters" that sets seed (and arm, if it has arms)')
+        arm, seed = defaults.pop("arm", "default"), defaults.pop("seed")
+        arms = list(declared.get("ARMS", [arm]))
+        if bad := [
+            name for name in arms if not isinstance(name, str) or not SAFE_NAME.fullmatch(name) or name == "all"
+        ]:
+            raise Refusal(f"{path.name}: {bad[0]!r} cannot name an arm; use letters, digits and _ . + -")
+        for name in (default_arms := declared.get("DEFAULT_ARMS", arms)):
+            choose("arm in DEFAULT_ARMS", name, arms)
+        heading = re.search(r"^(?:# )?# (.+)", cells[0][1], re.MULTILINE)
+        ours = {NOTEBOOKS.resolve() / stem: name for name, stem in BUILT_IN.items()}
+        name = ours.get(path.resolve().with_suffix(""), path.stem)  # a copy is a study of its own
+        title = heading[1] if heading else name
+        seeds = declared.get("SEEDS", [seed])
+        return cls(name, path.resolve(), title, arms, default_arms, seeds, defaults, declared, cells, text)
+
+    def parse(self, name: str, text: str) -> Any:
+        """A parameter's value from the command line, in the type of its default."""
+        kind = type(self.defaults[name])
+        try:
+            if kind is bool:
+                value: Any = {"true": True, "false": False}[text.lower()]
+            else:
+                value = kind(text) if kind in (str, int, float) else ast.literal_eval(text)
+            if kind not in (type(value), type(None)) or kind is float and not math.isfinite(value):
+                raise ValueError
+        except (ValueError, KeyError, SyntaxError):
+            wanted = {bool: "true or false", int: "a whole number", float: "a number"}.get(kind, "a Python literal")
+            raise Refusal(f"{name} must be {wanted}, like its default {self.defaults[name]!r}, not {text!r}") from None
+        if choices := self.declared.get("CHOICES", {}).get(name):
+            choose(name, value, choices)
+        if name in self.declared.get("LEAST", {}) and value < self.declared["LEAST"][name]:
+            raise Refusal(f"{name} must be at least {self.declared['LEAST'][name]}, not {value}")
+        if name in self.declared.get("FILES", []) and value and not Path(value).is_file():
+            raise Refusal(f"{name}: there is no file {value!r}")
+        return value
+
+
+def built_in(name: str) -> Study:
+    return Study.read(NOTEBOOKS / f"{BUILT_IN[name]}.py")
+
+
+def find(name: str) -> Study:
+    if name.endswith((".py", ".ipynb")):
+        if not Path(name).is_file():
+            raise Refusal(f"there is no notebook {name!r}")
+        return Study.read(Path(name))
+    choose("study", name, BUILT_IN)
+    return built_in(name)

@@ -1,0 +1,273 @@
+# %% [markdown]
+# # Is every interface fast enough?
+#
+# Each arm times one kind of work beside its baseline, in the same process, at a small size and at ten times that.
+# Ratios carry from one machine to another better than seconds do. Run this study with nothing else going on.
+
+# %% tags=["study"]
+STUDY = "speed"
+ARMS = {"tick": {}, "watch": {}, "epoch": {}, "teach": {}, "lora": {}, "large_memory": {}, "sweep": {}, "command": {}}
+SEEDS = [0]
+HEADLINE = ["targets_met", "targets"]
+FILES = ["facts"]
+CHOICES = {"dtype": ["auto", "float32", "bfloat16"]}
+LEAST = {"threads": 0}
+
+# %% tags=["parameters"]
+arm = "tick"
+seed = 0
+model = "HuggingFaceTB/SmolLM2-135M"
+dtype = "auto"
+facts = ""  # a file of at least 200 facts; empty for generated ones
+threads = 1
+
+# %%
+import random
+import subprocess
+import sys
+import tempfile
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import jupytext
+import pandas as pd
+import torch
+
+import kvmem
+from kvmem.agent.testbed import Trainer, build_agent
+from kvmem.agent.worlds import make_worlds
+from kvmem.lm.hardware import load_model
+from kvmem.lm.lora import train_lora
+from kvmem.lm.scoring import ask, forward_pass, left_padded
+from kvmem.lm.slots import Slots
+from kvmem.lm.training import MemoryTrainer, Recipe, encode
+from kvmem.lm.wording import RELATIONS, Wording
+from kvmem.studies.run import say, show
+from kvmem.studies.timing import Cost, alternating, measured
+
+run = kvmem.Run(globals())
+rows = []
+
+
+def note(work, size, ours, baseline, most):
+    """`most` is the target for our time ÷ the baseline's."""
+    rows.append((work, size, ours.seconds, baseline.seconds, most, ours.peak_mb, baseline.peak_mb or None))
+
+
+def lesson(count):
+    if facts:
+        return kvmem.read_facts(facts)[:count]
+    rng, syllables = random.Random(seed), ["ka", "lo", "mi", "ran", "tel", "vos", "un", "dre", "pa", "shi", "or", "bek"]
+    names = ["".join(rng.choices(syllables, k=3)).title() for _ in range(2 * count)]
+    return [kvmem.Fact(rng.choice(RELATIONS)[0].replace("X", f"{names[-1 - i]} {i}"), names[i]) for i in range(count)]
+
+
+# %% [markdown]
+# ## The agent
+#
+# `tick`: training at the testbed's sizes, against the original's predictor, which is rolled out step by step under
+# default Adam. Ours feeds each step the true previous state, so it is one call; that is a different loss, and we report
+# both. `watch`: the same training, watched against unwatched.
+
+
+# %%
+def train_agent(episodes, rollout=False, watched=False):
+    worlds = make_worlds()
+    agent = build_agent(worlds[0], seed, sd016_writepath_mode="sense_only", rollout=rollout)
+    with kvmem.watch(agent.context_memory) if watched else nullcontext():
+        Trainer(agent, worlds, seed).train(until=episodes)
+    return agent
+
+
+def time_tick():
+    agents = {False: train_agent(1)}  # the first optimiser pays for imports
+    for episodes in run.size([2, 20], [1]):
+        jobs = [lambda r=rollout, n=episodes: agents.update({r: train_agent(n, r)}) for rollout in (False, True)]
+        note("418d training", f"{episodes} episodes", *alternating(*jobs, rounds=2), 1 / 4)
+    losses = [sum(agents[r].compute_e1_prediction_loss().item() for _ in range(20)) / 20 for r in (False, True)]
+    say(f"Each one's own prediction loss at the end: {losses[0]:.2g} for ours, {losses[1]:.2g} rolled out.")
+
+
+def time_watch():
+    for episodes in run.size([2, 20], [1]):
+        jobs = [partial(train_agent, episodes, watched=watched) for watched in (True, False)]
+        note("training under watch", f"{episodes} episodes", *alternating(*jobs, rounds=run.size(6, 1)), 1.05)
+
+
+# %% [markdown]
+# ## Training a memory in a language model
+#
+# `epoch`: against the specification's way, which is the whole model with checkpointing, in float32, on padded batches
+# of 8.
+
+
+# %%
+def time_epoch():
+    for count in run.size([48, 480], [8]):
+        llm, tokenizer = load_model(model, dtype)
+        layer = kvmem.splice(llm, kvmem.ExplicitKVMemory(llm.config.hidden_size))
+        examples = encode(llm, tokenizer, layer, [(*fact, 0) for fact in (lesson(count) * 3)[:count]])
+        trainer = MemoryTrainer(llm, layer, examples, Recipe(), seed)
+        whole, memory = load_model(model, "float32")[0].train(), kvmem.ExplicitKVMemory(llm.config.hidden_size)
+        kvmem.splice(whole, memory)
+        whole.activation_checkpointing_enable({"use_reentrant": True})
+        optimiser = torch.optim.AdamW(memory.parameters())
+
+        def as_specified(examples=examples, whole=whole, optimiser=optimiser):
+            for batch in (examples[start : start + 8] for start in range(0, len(examples), 8)):
+                inputs = left_padded([example.ids for example in batch], whole.device)
+                answers = left_padded([example.ids[example.first + 1 :] for example in batch], whole.device)
+                labels = answers["input_ids"].masked_fill(answers["attention_mask"] == 0, -100)
+                labels = torch.nn.functional.pad(
+                    labels, (inputs["input_ids"].shape[1] - labels.shape[1], 0), value=-100
+                )
+                optimiser.zero_grad()
+                whole(**inputs, labels=labels, use_cache=False).loss.backward()
+                optimiser.step()
+
+        costs = alternating(trainer.epoch, as_specified, rounds=2 if count < 100 else 1)
+        note(
+            f"anti-collapse epoch, {llm.dtype}",
+            f"{count} prompts",
+            *costs,
+            1 / 4 if llm.dtype == torch.float32 else 1 / 8,
+        )
+
+
+# %% [markdown]
+# ## Teaching
+#
+# `teach`: attaching and teaching, its check by generation included, against one forward pass over the prompts. `lora`:
+# against peft's LoRA, trained until it has the same recall. Study `facts` reports the same ratio for any file, at any
+# size.
+
+
+# %%
+def teach(llm, tokenizer, taught):
+    recall = len(kvmem.attach(llm, tokenizer).teach(taught).learnt) / len(taught)
+    kvmem.remove_memory(llm)
+    return recall
+
+
+def time_teach():
+    llm, tokenizer = load_model(model, dtype)
+    for taught in map(lesson, run.size([20, 200], [2])):
+        prompts = [fact.prompt for fact in taught]
+        jobs = partial(teach, llm, tokenizer, taught), partial(forward_pass, llm, tokenizer, prompts)
+        note("teaching ÷ a forward pass", f"{len(taught)} facts", *alternating(*jobs, rounds=1), 10)
+
+
+def time_lora():
+    for taught in map(lesson, run.size([20, 200], [2])):
+        llm, tokenizer = load_model(model, dtype)
+        with measured() as ours:
+            recall = teach(llm, tokenizer, taught)
+        with measured() as theirs:
+            adapted, epochs = train_lora(llm, tokenizer, taught, 0.002, min(recall, 0.99), run.size(40, 1))
+        right = ask(adapted, tokenizer, *zip(*taught, strict=True))[1]
+        say(f"{len(taught)} facts: recall {recall:.3f}; LoRA's is {sum(right) / len(right):.3f} in {epochs} epochs.")
+        note("teaching ÷ LoRA", f"{len(taught)} facts", ours, theirs, 1 / 5)
+
+
+# %% [markdown]
+# ## A large memory
+#
+# `large_memory`: 16 facts are taught, and the memory is filled up with copies of their values under other subjects,
+# which cost the same to look up. Generation is 16 tokens for taught, reworded and unknown prompts, against the model
+# with its memory removed. Adding or forgetting one fact is held against two seconds.
+
+
+# %%
+def time_large_memory():
+    (llm, tokenizer), taught = load_model(model, dtype), lesson(run.size(17, 3))
+    memory = kvmem.attach(llm, tokenizer)
+    memory.teach(taught[1:])
+    real = memory.slots.slots
+    prompts = [text for fact in taught[1:9] for text in (fact.prompt, f"Tell me, {fact.prompt}", f"{fact.answer} was")]
+    for count in run.size([1000, 10_000], [100]):
+        wordings = [
+            Wording(RELATIONS[i % len(RELATIONS)][0].replace("X", f"Item {i}")) for i in range(count - len(real))
+        ]
+        memory.slots = Slots(
+            real + [replace(real[i % len(real)], wording=wording) for i, wording in enumerate(wordings)]
+        )
+        with measured() as adding:
+            memory.teach(taught[:1])
+        with measured() as forgetting:
+            memory.forget(taught[0].prompt)
+        note("adding one fact", f"{count:,} facts", adding, Cost(2), 1)
+        note("forgetting one fact", f"{count:,} facts", forgetting, Cost(2), 1)
+        bare = load_model(model, dtype)[0]
+        bare.load_state_dict(llm.state_dict(), assign=True)  # the very same weights, so that only the memory differs
+        for batch in (prompts[1:2], prompts):
+            inputs = left_padded(tokenizer(batch).input_ids, llm.device)
+            options = {"max_new_tokens": 16, "min_new_tokens": 16, "do_sample": False, "pad_token_id": 0}
+            jobs = [partial(each.generate, **inputs, **options) for each in (llm, bare)]
+            note(f"generation, batch of {len(batch)}", f"{count:,} facts", *alternating(*jobs, run.size(6, 1)), 1.05)
+
+
+# %% [markdown]
+# ## The command
+#
+# `sweep`: runs of a notebook that only imports torch and makes an optimiser, one at a time, so that all is overhead;
+# against a loop of plain `papermill` and `jupyter nbconvert`. Ours includes its summary. `command`: against one second.
+
+
+# %%
+def command(*words, check=True):
+    subprocess.run([sys.executable, "-m", *map(str, words)], capture_output=True, check=check)
+
+
+EMPTY = """# %% tags=["parameters"]
+seed = 0
+# %%
+import torch, kvmem
+run = kvmem.Run(globals())
+torch.optim.Adam([torch.zeros(1, requires_grad=True)])
+run.finish({"done": 1})
+"""
+
+
+def time_sweep():
+    with tempfile.TemporaryDirectory() as folder:
+        notebook, seeds = Path(folder, "empty.ipynb"), range(run.size(12, 1))
+        jupytext.write(jupytext.reads(EMPTY, "py:percent"), notebook)
+        with measured() as ours:
+            command("kvmem", "run", notebook, "--jobs", 1, "--out", folder, *(f"--seed={seed}" for seed in seeds))
+        with measured() as plain:
+            for each in seeds:
+                command(
+                    "papermill", notebook, f"{folder}/{each}.ipynb", "-p", "seed", each, "-k", "python3", "-l", "python"
+                )
+                command("nbconvert", "--to", "html", f"{folder}/{each}.ipynb")
+    note("a sweep's overhead", f"{len(seeds)} runs", Cost(ours.seconds), Cost(plain.seconds), 1 / 3)
+
+
+def time_command():
+    for words in ("--help", "list", "run 418d --set typo=1"):
+        with measured() as cost:
+            command("kvmem", *words.split(), check="typo" not in words)
+        note(f"kvmem {words}", "", Cost(cost.seconds), Cost(1), 1)
+
+
+# %% [markdown]
+# ## This arm's timings
+
+# %%
+globals()[f"time_{arm}"]()
+table = pd.DataFrame(
+    rows, columns=["work", "size", "ours (s)", "baseline (s)", "target", "peak MB", "baseline's peak MB"]
+)
+table.insert(4, "ratio", table["ours (s)"] / table["baseline (s)"])
+table["peak MB"] = table["peak MB"].where(table["peak MB"] > 0)
+run.save_table("timings", table)
+show(table, index=False)
+
+# %%
+met = int((table.ratio <= table.target).sum())
+run.finish(
+    {"targets_met": met, "targets": len(table), "worst_ratio_to_target": (table.ratio / table.target).max()},
+    f"Arm {arm} meets {met} of its {len(table)} targets.",
+)

@@ -1,0 +1,60 @@
+# %% [markdown]
+# # Is the key bias why attention is uniform?
+#
+# The drafted memory, trained with its key bias, without it, and with it zeroed at the start. If the bias were the
+# cause, the last two would leave the uniform line.
+
+# %% tags=["parameters"]
+folder = "../../reports/reference/bias"
+
+# %%
+import math
+
+from kvmem import plots
+from kvmem.studies.run import show
+from kvmem.studies.summary import Summary
+
+summary = Summary(folder)
+runs, uniform = summary.runs, ("uniform", math.log(16))
+
+# %% [markdown]
+# ## The bias changes how keys look, and nothing else
+
+# %%
+plots.dots(
+    runs,
+    ["keys_pair_sim_with_bias_before", "attn_entropy_mean", "slot_diversity"],
+    summary.colours,
+    {"attn_entropy_mean": uniform},
+)
+shown = [
+    "bias_over_content_ratio",
+    "keys_pair_sim_with_bias",
+    "cue_context_per_channel_std",
+    "slot_diversity",
+    "attn_entropy_mean",
+]
+show(summary.means(name + when for name in shown for when in ("_before", "")).T)
+summary.differences([("bias_off", "bias_on"), ("bias_zeroed", "bias_on")], ["attn_entropy_mean", "slot_diversity"])
+
+# %% [markdown]
+# ## What does move attention
+#
+# One change at a time in an untrained memory; means over all runs.
+
+# %%
+effects = summary.tables("effects").groupby("change", sort=False)[["entropy (nats)", "slots used"]].mean()
+show(effects)
+
+# %% [markdown]
+# ## Runs
+
+# %%
+summary.every_run()
+innocent = runs.weight_change_without_bias.max() < 1e-12
+summary.verdict(
+    f"The key bias is {'innocent' if innocent else 'not innocent'}: it moves no attention weight by more than "
+    f"{runs.weight_change_without_bias.max():.0e}, and entropy lies between {runs.attn_entropy_mean.min():.4f} and "
+    f"{runs.attn_entropy_mean.max():.4f} in every run (uniform: {uniform[1]:.4f}).",
+    f"Centring the queries and scoring by cosine gives {effects.loc['centred and cosine', 'entropy (nats)']:.2f}.",
+)

@@ -1,0 +1,100 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from gymnasium.utils.env_checker import check_env
+
+import kvmem
+from kvmem.agent.policy import Lives, outcome
+from kvmem.agent.testbed import Trainer, build_agent, cue_reads, held_out_states, measure, random_walk
+from kvmem.agent.worlds import CuedWorld, HazardWorld, make_worlds
+from kvmem.diagnosis.lesions import scrambled
+from kvmem.studies.study import built_in
+
+SMALL = {"predictor_hidden": 16, "predictor_layers": 1, "horizon": 2}
+
+
+@pytest.mark.parametrize("world", [HazardWorld(), HazardWorld(5, 0.04), CuedWorld()])
+def test_worlds_keep_the_gymnasium_contract(world):
+    check_env(world, skip_render_check=True)
+    assert world.reset(seed=1)[0] in world.observation_space
+
+
+def test_a_random_walker_lasts_as_long_as_in_the_original():
+    lengths = [np.mean([len(list(random_walk(world, seed))) for seed in range(60)]) for world in make_worlds()]
+    assert lengths == pytest.approx([32, 14], rel=0.15)
+
+
+def test_the_cued_world_hides_its_meanings_and_draws_them_anew():
+    plain, told = CuedWorld(), CuedWorld(oracle=True)
+    meanings = set()
+    for seed in range(20):
+        seen, shown = plain.reset(seed=seed)[0]["world"], told.reset(seed=seed)[0]["world"]
+        assert (seen[:-2] == shown[:-2]).all() and not seen[-2:].any() and shown[-2:].argmax() == told.hurts[0]
+        meanings.add(tuple(dict(sorted(zip(plain.schedule, plain.hurts, strict=True))).values()))
+    assert len(meanings) > 10
+
+
+@pytest.mark.parametrize(("arm", "settings"), built_in("418d").declared["ARMS"].items())
+def test_every_arm_trains_repeatably_and_probing_leaves_it_alone(arm, settings):
+    design = replace(kvmem.DRAFTED if settings.get("drafted") else kvmem.MemoryDesign(), **settings.get("change", {}))
+    results = []
+    for probing in (False, True):
+        worlds = make_worlds()
+        agent = build_agent(worlds[0], 3, design=design, sd016_writepath_mode=settings["mode"], **SMALL)
+        trainer = Trainer(agent, worlds, 3, 1, settings.get("orthogonality", 0))
+        trainer.train(until=1)
+        if probing:
+            measure(agent, held_out_states(agent, worlds, 3, 64))
+        with kvmem.watch(agent.context_memory, every=5 * probing):
+            trainer.train(until=3)
+        results.append(measure(agent, held_out_states(agent, worlds, 3, 64)))
+    assert results[0] == results[1] and np.isfinite(list(results[0].values())).all()
+
+
+@pytest.mark.parametrize("env", ["MiniGrid-LavaGapS7-v0", "CartPole-v1", "FrozenLake-v1"])
+def test_the_agent_takes_other_environments(env):
+    worlds = make_worlds(env)
+    agent = build_agent(worlds[0], 0, sd016_writepath_mode="sense_only", **SMALL)
+    Trainer(agent, worlds, 0).train(until=4)
+    assert measure(agent, held_out_states(agent, worlds, 0, 256))["slots_used"] > 2
+
+
+def test_continuous_actions_are_refused():
+    with pytest.raises(ValueError, match="discrete actions"):
+        make_worlds("Pendulum-v1")
+
+
+def test_the_drafted_design_is_diagnosed_and_the_repaired_one_is_healthy():
+    codes = {}
+    for name, design in [("drafted", kvmem.DRAFTED), ("repaired", kvmem.MemoryDesign())]:
+        worlds = make_worlds()
+        agent = build_agent(worlds[0], 5, design=design, sd016_writepath_mode="sense_only", **SMALL)
+        with kvmem.watch(agent.context_memory) as watcher:
+            Trainer(agent, worlds, 5).train(until=12)
+        watcher.check(0, **cue_reads(agent, held_out_states(agent, worlds, 5, 256)))
+        codes[name] = watcher.report().codes
+    assert {"constant_payload", "constant_queries"} <= set(codes["drafted"]) and not codes["repaired"]
+
+
+def test_a_learnt_policy_avoids_harm_through_the_read_alone():
+    agent = build_agent(CuedWorld(), 7, sd016_writepath_mode="sense_only", lives=32, memory_dim=64, **SMALL)
+    lives = Lives(agent, CuedWorld, 7)
+    lives.train(10, rate=0.003, chunk=4)
+    intact = outcome(lives.evaluate(0))
+    with scrambled(agent.context_memory):
+        lesioned = outcome(lives.evaluate(0))
+    assert intact["harm_per_tick"] < lesioned["harm_per_tick"] / 2
+    assert intact["reward_per_tick"] > lesioned["reward_per_tick"]
+
+
+def test_what_the_body_felt_reaches_the_policy_only_by_a_write():
+    values = {}
+    for mode in ("off", "sense_only"):
+        for felt in range(2):
+            agent, world = build_agent(CuedWorld(), 0, sd016_writepath_mode=mode), torch.ones(1, 90)
+            agent.sense({"body": torch.zeros(4), "world": -world})
+            values[mode, felt] = agent.action_values(agent.sense({"body": torch.eye(4)[felt], "world": world}), world)
+    assert torch.equal(values["off", 0], values["off", 1])
+    assert not torch.equal(values["sense_only", 0], values["sense_only", 1])

@@ -1,0 +1,63 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import kvmem
+from kvmem.memory.addressing import dot_scores
+from kvmem.memory.regularisers import orthogonality_loss, utilisation_loss
+
+
+@given(st.integers(0, 999), st.integers(1, 16))
+def test_a_read_finds_the_slot_that_its_state_was_written_to(seed, count):
+    torch.manual_seed(seed)
+    memory, states, written = kvmem.ContextMemory(64), torch.randn(count, 64), []
+    memory.on_write.register_forward_hook(lambda _, __, slot: written.append(slot.item()))
+    memory.write(states)
+    noisy = states + 0.3 * torch.randn_like(states)
+    assert len(set(written)) == count
+    assert dot_scores(*memory.address(noisy)).argmax(-1).tolist() == written
+
+
+@given(st.integers(0, 999))
+def test_banks_are_independent_memories(seed):
+    made, states = [], torch.randn(3, 30, 8, generator=torch.Generator().manual_seed(seed))
+    for banks in (3, None):
+        torch.manual_seed(seed)
+        made.append(kvmem.ContextMemory(8, 16, 4, banks=banks))
+        made[-1].write(states if banks else states[1])
+        made[-1].consolidate()
+    torch.testing.assert_close(made[0].read(states[:, 0])[1], made[1].read(states[1, 0]))
+
+
+def test_sleep_merges_duplicates_and_frees_their_slots():
+    memory, (one, other, new) = kvmem.ContextMemory(3, num_slots=3), torch.eye(3)
+    twin = 0.55 * one - 0.835 * new  # too far to share a slot when written, near enough to merge
+    memory.write(torch.stack([one, twin, other]))
+    assert (memory.consolidate(), memory.consolidate()) == (1, 0)
+    memory.write(new)
+    winners = dot_scores(*memory.address(torch.stack([one, twin, other, new]))).argmax(-1).tolist()
+    assert winners[0] == winners[1] and len(set(winners)) == 3
+
+
+def test_the_drafted_write_blends_a_gate_into_the_worst_slot():
+    memory, state = kvmem.ContextMemory(64, design=kvmem.DRAFTED), torch.randn(5, 64)
+    expected = memory.memory.detach().clone()
+    worst = (memory.query_proj(state) @ expected.T).mean(0).argmin()
+    expected[worst] = 0.9 * expected[worst] + 0.1 * memory.write_gate(state).mean(0)
+    memory.write(state)
+    torch.testing.assert_close(memory.memory.detach(), expected)
+
+
+@pytest.mark.parametrize("state", [torch.zeros(63), torch.full((64,), torch.nan)])
+def test_a_bad_state_is_refused_and_nothing_is_written(state):
+    memory = kvmem.ContextMemory(64)
+    with pytest.raises(ValueError, match="state"):
+        memory.write(state)
+    assert not memory.mass.any()
+
+
+def test_regularisers_are_zero_when_spread_out_and_large_when_collapsed():
+    assert utilisation_loss(torch.eye(4)) == 0 and orthogonality_loss(torch.eye(4)) == 0
+    assert utilisation_loss(torch.eye(4)[[0, 0]]).item() == pytest.approx(torch.tensor(4.0).log().item())
+    assert orthogonality_loss(torch.ones(4, 3)).item() == pytest.approx(1)

@@ -1,0 +1,57 @@
+"""The notebooks, reports and docs as they are committed."""
+
+import re
+import tomllib
+from pathlib import Path
+from urllib.parse import unquote
+
+import jupytext
+import pytest
+
+import kvmem
+from kvmem.studies.study import BUILT_IN
+
+ROOT = Path(__file__).parents[1]
+SCRIPTS = sorted([*ROOT.glob("notebooks/*.py"), *ROOT.glob("notebooks/summaries/*.py")])
+PAGES = sorted(ROOT.glob("reports/reference/**/*.html"))
+
+
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.stem)
+def test_each_pair_agrees_and_is_executed(script):
+    pair = [jupytext.read(path).cells for path in (script, script.with_suffix(".ipynb"))]
+    source, executed = (
+        [(cell.cell_type, cell.source, cell.metadata.get("tags", [])) for cell in cells] for cells in pair
+    )
+    assert source == executed and any(cell.get("outputs") for cell in pair[1])
+
+
+def test_the_wheel_lists_every_notebook():
+    wheel = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]["build"]["targets"]["wheel"]
+    names = [script.relative_to(ROOT).as_posix() for script in SCRIPTS]
+    assert wheel["force-include"] == {name: f"kvmem/{name}" for name in names}
+
+
+def test_no_link_is_dead():
+    for page in [*PAGES, *ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        pattern = r'(?:href|src)="(?!data:)([^"#]+)' if page.suffix == ".html" else r"\]\((?!https:)([^)#]+)"
+        dead = [link for link in re.findall(pattern, page.read_text()) if not (page.parent / unquote(link)).exists()]
+        assert not dead, page
+
+
+def test_reports_hold_no_local_paths_warnings_or_progress_bars():
+    for path in [*PAGES, *ROOT.glob("reports/reference/**/*.json"), *ROOT.glob("notebooks/**/[!.]*.ipynb")]:
+        text = re.sub(r"[A-Za-z0-9+/]{200,}", "", path.read_text())  # images
+        assert not re.search(r"/(home|root|tmp|Users)/|site-packages|Warning:|it/s|<script", text), path
+
+
+def test_every_study_has_finished_reference_runs():
+    runs = kvmem.load_results(ROOT / "reports" / "reference")
+    assert set(runs.study) == set(BUILT_IN) and (runs.status == "finished").all() and not runs.quick.any()
+
+
+def test_the_readmes_code_runs(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for block in re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL):
+        exec(block, {})
+        promised, printed = re.findall(r"# → (.+)", block), capsys.readouterr().out
+        assert promised and all(line in printed for line in promised), printed
