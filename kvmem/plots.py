@@ -2,8 +2,9 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -95,13 +96,13 @@ def curves(
             for arm, own in table.groupby("arm", sort=False):
                 means = own.groupby(x)[metric].mean()
                 axes.plot(means.index, means, color=palette[str(arm)], label=arm)
-                axes.scatter(own[x], own[metric], 7, color=palette[str(arm)], alpha=0.45)
+                axes.plot(own[x], own[metric], ".", markersize=4, color=palette[str(arm)], alpha=0.45)
             axes.set(xlabel=x, ylabel=metric, title=title)
             if lines and metric in lines:
                 reference(axes, *lines[metric])
         if table.arm.nunique() > 1:
             panels[0].figure.legend(
-                panels[0].lines[: (arms := table.arm.nunique())],
+                panels[0].lines[: 2 * (arms := table.arm.nunique()) : 2],
                 table.arm.unique(),
                 loc="outside upper center",
                 ncols=min(arms, 5),
@@ -115,16 +116,48 @@ def heat_map(axes: Axes, counts: Any, rows: str, columns: str, title: str = "") 
     axes.figure.colorbar(image, ax=axes, pad=0.02)
 
 
+def _usage(axes: Axes, usage: Any) -> None:
+    axes.stairs(usage, np.arange(len(usage) + 1) - 0.5, fill=True, linewidth=0.8, edgecolor="C0", alpha=0.6)
+    axes.set(xlabel="slot", ylabel="share of reads won")
+    reference(axes, "uniform", 1 / len(usage))
+
+
+def _margins(axes: Axes, margins: Any) -> None:
+    axes.hist(np.asarray(margins, dtype=float), 30, range=(0, 1.05 * float(margins.max()) or 1))
+    axes.set(xlabel="top score − second score", ylabel="reads")
+    axes.locator_params("x", nbins=4)
+
+
+def _writes(axes: Axes, slots: Any) -> None:
+    axes.plot(slots, ".", markersize=2)
+    axes.set(xlabel="write", ylabel="slot written")
+    axes.locator_params(integer=True, min_n_ticks=1)
+
+
+def _payloads(axes: Axes, payloads: Any) -> None:
+    axes.plot(payloads.T, linewidth=0.6)
+    axes.set(xlabel="component", ylabel="last values stored")
+
+
+def _bars(axes: Axes, heights: Mapping[str, float], label: str) -> None:
+    axes.barh(list(heights), list(heights.values()))
+    axes.set(xlabel=label)
+    axes.locator_params("x", nbins=3)
+
+
+PANELS: dict[str, Callable[[Axes, Any], None]] = {
+    "usage": _usage,
+    "margins": _margins,
+    "label_slot": partial(heat_map, rows="label", columns="slot"),
+    "writes": _writes,
+    "payloads": _payloads,
+    "gradients": partial(_bars, label="first nonzero gradient's norm"),
+    "changes": partial(_bars, label="change in output ÷ its spread"),
+}
+
+
 def diagnosis(series: Mapping[str, Any]) -> None:
-    """Usage, margins, and label × slot if there were labels."""
-    with figure(len(series), size=(3.5, 2.4)) as panels:
-        usage = np.asarray(series["usage"])
-        panels[0].stairs(usage, np.arange(len(usage) + 1) - 0.5, fill=True, linewidth=0.8, edgecolor="C0")
-        panels[0].set(xlabel="slot", ylabel="share of reads won")
-        reference(panels[0], "uniform", 1 / len(usage))
-        margins = np.asarray(series["margins"], dtype=float)
-        panels[1].hist(margins, 30, (0, 1.05 * margins.max() or 1))
-        panels[1].set(xlabel="top score − second score", ylabel="reads")
-        panels[1].locator_params("x", nbins=4)
-        if "label_slot" in series:
-            heat_map(panels[2], series["label_slot"], "label", "slot")
+    """A panel for each thing that a report measured."""
+    with figure(len(series), 2 if len(series) == 4 else 3, (3.6, 2.4)) as panels:
+        for axes, (name, data) in zip(panels, series.items(), strict=True):
+            PANELS[name](axes, data)

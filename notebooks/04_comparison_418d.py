@@ -89,7 +89,7 @@ sleeper.train(until=episodes, sleep=True)
 #
 # On 1,024 held-out states, with writes off. `readback_error` is the error of a state recovered from the read alone,
 # where 1 is no better than guessing the mean state. Scrambling permutes values against keys, so it should bring that
-# back to 1.
+# back to 1. `readback_error_fitted` lets the probe learn what each slot stands for, so a random bank can do well on it.
 
 # %%
 states = held_out_states(agent, worlds, seed)

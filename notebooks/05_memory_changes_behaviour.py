@@ -32,7 +32,7 @@ arm = "sense_only"
 seed = 42
 contexts = 6
 num_slots = 16
-generations = 14  # each is 32 lives of 320 ticks
+generations = 12  # each is 32 lives of 320 ticks
 rate = 0.003
 chunk = 4  # ticks an update, and so the span of the GRU's backpropagation
 
@@ -78,7 +78,7 @@ lives = Lives(agent, make_world, seed, settings.get("sleep_every", 0))
 # %% [markdown]
 # ## Learn a policy, then live new lives
 #
-# Q-learning trains the policy and the read's projections. Then the weights are fixed, and the agent acts greedily in 64
+# Q-learning trains the policy. Then the weights are fixed, and the agent acts greedily in 64
 # lives that it has never met, starting each with an empty memory.
 
 # %%

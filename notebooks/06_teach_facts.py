@@ -181,7 +181,7 @@ report
 
 # %%
 metrics |= {
-    "facts": len(lesson),
+    "n_facts": len(lesson),
     "not_learnt": len(failed),
     "neighbours_also_taught": int(also_taught.sum().sum()),
     "seconds_per_fact": cost.seconds / len(lesson),

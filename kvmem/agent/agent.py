@@ -14,7 +14,7 @@ from kvmem.agent.networks import LATENT, STATE, Encoder, Predictor, mlp
 from kvmem.memory.context import REPAIRED, ContextMemory, MemoryDesign
 
 WRITE_MODES = ("off", "train_only", "sense_only", "both")
-GRU_GAIN = 10  # brings centred states to about unit size, which a GRU needs to learn quickly
+GAIN = 10  # brings centred states to about unit size, so that the policy and the GRU learn from them quickly
 SLEEP_WRITES = 8
 REPLAY = 256  # states; older ones come from an encoder that has since moved on
 
@@ -63,7 +63,7 @@ class Agent(nn.Module):
         )
         self.policy = mlp(STATE + config.world_dim, 128, config.actions)
         self.gru = nn.GRUCell(STATE, config.recurrent) if config.recurrent else None
-        self.gru_readout = nn.Linear(config.recurrent, STATE) if config.recurrent else None
+        self.context_proj = nn.Linear(config.recurrent or STATE, STATE)
         self.replay: deque[Tensor] = deque(maxlen=REPLAY)
         self.replay_rng = random.Random(int(torch.randint(2**31, ())))
         self.state: Tensor | None = None
@@ -121,12 +121,12 @@ class Agent(nn.Module):
 
     def action_values(self, state: Tensor, world: Tensor) -> Tensor:
         """[lives, actions]. The policy sees the world and the read, so what the body felt reaches it only by memory."""
-        if self.gru is None or self.gru_readout is None:
-            context = self.cue_context(state)
+        centre = self.context_memory.centre
+        if self.gru is None:
+            context = (self.cue_context(state) - centre) * GAIN
         else:
-            self.hidden = self.gru((state - self.context_memory.centre) * GRU_GAIN, self.hidden)
-            context = self.gru_readout(self.hidden)
-        return self.policy(torch.cat([context, world], -1))
+            context = self.hidden = self.gru((state - centre) * GAIN, self.hidden)
+        return self.policy(torch.cat([self.context_proj(context), world], -1))
 
     def run_sws_schema_pass(self) -> int:
         """Sleep: write evenly spaced buffered states directly, then consolidate. Returns the number of writes."""

@@ -59,7 +59,8 @@ class Lives:
         for generation in range(generations):
             left = 1 - generation / generations
             optimiser.param_groups[0]["lr"] = rate * min(1, 2 * left)
-            losses, rewards, last = [], [], None
+            losses: list[Tensor] = []
+            rewards, last = [], None
             for tick in self.live(generation, max(LAST_EXPLORATION, FIRST_EXPLORATION * (2 * left - 1))):
                 if last is not None:
                     target = last.reward + DISCOUNT * tick.values.detach().amax(-1)

@@ -129,6 +129,7 @@ def measure(agent: Agent, states: Tensor) -> dict[str, float]:
         ),
         "readback_error": metrics.readback_error(reads, states),
         "readback_error_scrambled": metrics.readback_error(scrambled_reads, states),
+        "readback_error_fitted": metrics.readback_error(reads, states, fitted=True),
         "bias_over_content_ratio": float(bias.norm() / content.norm(dim=-1).mean()),
         "keys_pair_sim_with_bias": metrics.pair_cosine(content + bias),
         "keys_pair_sim_content_only": metrics.pair_cosine(content),

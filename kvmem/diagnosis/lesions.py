@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -73,19 +74,19 @@ def lesion(
             raise ValueError(f"output({name}) is empty or not finite")
         return torch.atleast_1d(result)
 
-    def change(name: str, batch: Any, lesions: Iterator[Any]) -> float:
+    def change(name: str, batch: Any, lesions: list[Callable[[], Any]]) -> float:
         intact = run(name, batch, nullcontext())
         if not torch.equal(intact, run(name, batch, nullcontext())):
             raise ValueError(f"output({name}) differs between two calls: switch off dropout, sampling and writes")
         spread = (intact - intact.mean(0)).norm() or intact.norm() or 1.0
-        return max(float((run(name, batch, context) - intact).norm() / spread) for context in lesions)
+        return max(float((run(name, batch, start()) - intact).norm() / spread) for start in lesions)
 
-    moved = change("inputs", inputs, (scrambled(memory, values, seed) for seed in range(SCRAMBLES)))
+    moved = change("inputs", inputs, [partial(scrambled, memory, values, seed) for seed in range(SCRAMBLES)])
     metrics, findings = {"scrambled_change": moved}, []
     if moved < BYPASSED:
         findings.append(Finding("bypassed", "change in the output when scrambled", moved, f"over {BYPASSED}"))
     if unrelated is not None:
-        leak = metrics["unrelated_change"] = change("unrelated", unrelated, iter([silenced(memory, values)]))
+        leak = metrics["unrelated_change"] = change("unrelated", unrelated, [partial(silenced, memory, values)])
         if leak > LEAKS:
             findings.append(Finding("leaks", "change on unrelated input when silenced", leak, f"under {LEAKS}"))
-    return Report(findings, metrics)
+    return Report(findings, metrics, series={"changes": metrics})

@@ -60,15 +60,19 @@ def shuffled_information(labels: Tensor, slots: Tensor, shuffles: int = 24) -> T
     return torch.tensor([mutual_information(labels[order], slots) for order in orders])
 
 
-def readback_error(reads: Tensor, states: Tensor) -> float:
-    """Squared error of states [n, d] recovered from reads [n, e] ÷ that of guessing the mean state.
+def readback_error(reads: Tensor, states: Tensor, fitted: bool = False) -> float:
+    """Squared error of states [n, d] recovered from reads [n, d] ÷ that of guessing the mean state.
 
-    The probe is a ridge regression fitted on the first half and scored on the second. Its penalty is a fixed share of
-    the states' variance, so it cannot blow up a read that barely moves.
+    The probe takes the read as the state, up to one gain and an offset, so it measures what the slots hold. A `fitted`
+    probe is a ridge regression instead, which can learn what each slot stands for, and so measures only addressing.
+    Either is set on the first half and scored on the second, and is damped so that it cannot blow up a still read.
     """
     (fit_reads, reads), (fit_states, states) = reads.double().chunk(2), states.double().chunk(2)
     x, y = fit_reads - fit_reads.mean(0), fit_states - fit_states.mean(0)
-    ridge = 1e-3 * y.square().sum() / y.shape[1] * torch.eye(x.shape[1])
-    guess = (reads - fit_reads.mean(0)) @ torch.linalg.solve(x.T @ x + ridge, x.T @ y)
+    damping, identity = 1e-3 * y.square().sum() / y.shape[1], torch.eye(x.shape[1], dtype=x.dtype)
+    if fitted:
+        probe = torch.linalg.solve(x.T @ x + damping * identity, x.T @ y)
+    else:
+        probe = (x * y).sum() / (x.square().sum() + damping) * identity
     truth = states - fit_states.mean(0)
-    return float((truth - guess).square().sum() / truth.square().sum())
+    return float((truth - (reads - fit_reads.mean(0)) @ probe).square().sum() / truth.square().sum())

@@ -1,8 +1,7 @@
 """What a diagnosis returns, and how it reads."""
 
 from dataclasses import dataclass, field
-
-from torch import Tensor
+from typing import Any
 
 # Code → (fault, remedy). Causes come before what they cause; findings are sorted in this order.
 FAULTS = {
@@ -83,7 +82,7 @@ class Report:
     metrics: dict[str, float]
     doubts: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    series: dict[str, Tensor] = field(default_factory=dict)  # what the figures draw
+    series: dict[str, Any] = field(default_factory=dict)  # what the figures draw
 
     def __post_init__(self) -> None:
         self.findings.sort(key=lambda finding: list(FAULTS).index(finding.code))

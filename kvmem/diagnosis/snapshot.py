@@ -88,7 +88,7 @@ def _addressing_faults(small: Sample, seen: Addressing, numbers: dict[str, float
     flat, single = seen.selectivity < FLAT, seen.top_share >= ONE_SLOT
     # Labels as lopsided as the usage explain it, if the rare ones go elsewhere.
     if small.labels is not None and numbers.get("label_alignment", 0) > 0.5:
-        single = single and small.labels.bincount().max() / len(small.labels) < seen.top_share - 0.1
+        single = single and int(small.labels.bincount().max()) / len(small.labels) < seen.top_share - 0.1
     oversized = False
     if keys is not None:
         narrow = seen.slots_used <= max(2, min(small.num_slots, len(rows)) // 4) or seen.top_share > 0.6

@@ -68,6 +68,7 @@ class Watcher:
         def hook(gradient: Tensor | None) -> None:
             self._trained = True
             if gradient is not None and name in self._waiting and (gradient.is_sparse or gradient.any()):
+                self._gradient_norms[name] = float(gradient.detach().norm())
                 self._waiting.pop(name).remove()
 
         return hook
@@ -137,7 +138,7 @@ class Watcher:
         latest = self._latest or Report(
             [], {}, ["addressing: too few reads were seen"] * (self.n_reads > 0 or not self.n_writes)
         )
-        findings, doubts = list(latest.findings), list(latest.doubts)
+        findings, doubts, series = list(latest.findings), list(latest.doubts), dict(latest.series)
         if self.expects_writes and not self.n_writes:
             findings.append(Finding("no_writes", "writes", 0, "over 0"))
         elif self.n_writes >= MIN_WRITES:
@@ -147,14 +148,16 @@ class Watcher:
                 else None
             )
             findings += write_faults(torch.tensor(self._slots), payloads)
+            series |= {"writes": list(self._slots)} | ({} if payloads is None else {"payloads": payloads[-12:]})
         elif self.n_writes:
             doubts.append(f"writes: {self.n_writes} are too few; at least {MIN_WRITES} are needed")
         if dead := [*sorted(self._dead_terms), *(self._waiting if self._trained else [])]:
             findings.append(Finding("dead_gradient", f"largest gradient of {', '.join(dead)}", 0, "over 0"))
+            series["gradients"] = dict(list((dict.fromkeys(dead, 0.0) | self._gradient_norms).items())[:10])
         elif self._waiting:
             doubts.append("gradients: no backward pass reached this module")
         counts = {"n_reads": self.n_reads, "n_writes": self.n_writes}
-        return replace(latest, findings=findings, doubts=doubts, metrics={**latest.metrics, **counts})
+        return replace(latest, findings=findings, doubts=doubts, series=series, metrics={**latest.metrics, **counts})
 
 
 def watch(

@@ -92,7 +92,7 @@ def _fact(place: str, record: dict[str, Any]) -> Fact:
     for column, cell in cells.items():
         if not isinstance(cell, str | None):
             raise ValueError(f"{place}: {column} must be text, not {cell!r:.60}")
-    texts = {column: (cell or "").strip() for column, cell in cells.items()}
+    texts = {column: (cell or "").replace("\xa0", " ").strip() for column, cell in cells.items()}
     return Fact(**texts | {"unrelated": texts["unrelated"].removeprefix("nq question: ")})
 
 
@@ -111,5 +111,7 @@ def read_facts(path: str | PathLike) -> list[Fact]:
         return checked_facts([_fact(place, record) for place, record in places.items()], places)
     except UnicodeDecodeError:
         raise ValueError(f'{path.name} is not UTF-8 text; save it as "CSV UTF-8"') from None
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{path.name} is not valid JSON: {error}") from None
     except ValueError as error:
         raise ValueError(f"{path.name}: {error}") from None

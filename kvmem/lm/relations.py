@@ -1,6 +1,7 @@
 """Do two wordings ask the same thing about their subject? Judged in the model's own word embeddings."""
 
 from collections.abc import Iterable
+from operator import ne
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ SHRINKAGE = 0.5  # of the within-relation covariance, which has few samples for 
 FALSE_ALARMS = 0.025  # the share of shipped pairs of different relations that pass the threshold
 RIVAL_GAP = 0.35  # how much better each wording must fit its own nearest known relation than the other's
 FAMILIAR = 0.45  # cosine with the nearest known relation
-SYNONYM = 0.8  # cosine between two words
+SYNONYM, UNRELATED = 0.8, 0.25  # cosines between two words
 
 
 class RelationSpace:
@@ -67,6 +68,8 @@ class RelationSpace:
         frames = asked.frame, taught.frame
         if NEGATIONS.isdisjoint(asked.frame) != NEGATIONS.isdisjoint(taught.frame):
             return "one of them is negated"
+        if {asked.lead, taught.lead} == {"to", "from"}:
+            return "one says to and the other from"
         kinds = [{QUESTION_WORDS[word] for word in frame if word in QUESTION_WORDS} for frame in frames]
         if all(kinds) and kinds[0].isdisjoint(kinds[1]):
             return f"one asks {min(kinds[0])} and the other {min(kinds[1])}"
@@ -74,10 +77,13 @@ class RelationSpace:
         if (fits.amax(1) - fits.gather(1, fits.argmax(1).flip(0)[:, None])[:, 0]).min() > RIVAL_GAP:
             return "they are closer to two different known kinds of question"
         # One word added, dropped or swapped changes the question when it is in a noun phrase ("the former capital"),
-        # and may do so anywhere in an unfamiliar kind of question ("import", "export").
+        # and may do so anywhere in an unfamiliar kind of question ("import", "export"), or as the only change
+        # to an unrelated word ("live", "work").
         differing = sorted(asked.content ^ taught.content)
         minimal = len(asked.content - taught.content) <= 1 and len(taught.content - asked.content) <= 1
         telling = (asked.nouns | taught.nouns).issuperset(differing) or fits.max() < FAMILIAR
+        swapped = len(asked.frame) == len(taught.frame) and sum(map(ne, *frames)) == 1 and len(differing) == 2
+        telling = telling or swapped and self._cosine(differing) < UNRELATED
         if differing and minimal and telling and not self._interchangeable(differing, fits):
             return f"they differ in {' and '.join(map(repr, differing))}"
         return ""
@@ -85,5 +91,8 @@ class RelationSpace:
     def _interchangeable(self, differing: list[str], fits: Tensor) -> bool:
         if any(self.vocabularies[relation].issuperset(differing) for relation in fits.argmax(1).tolist()):
             return True
-        vectors = torch.stack([self._word(word) for word in differing]) @ self.projection
-        return len(differing) == 2 and float(cosine_scores(vectors, vectors)[0, 1]) > SYNONYM
+        return len(differing) == 2 and self._cosine(differing) > SYNONYM
+
+    def _cosine(self, pair: list[str]) -> float:
+        vectors = torch.stack([self._word(word) for word in pair]) @ self.projection
+        return float(cosine_scores(vectors, vectors)[0, 1])

@@ -35,7 +35,7 @@ def save(folder: Path, model: Any, layer: int, signs: Tensor, slots: Slots) -> N
     values = torch.cat([signs[:0], *(slot.value for slot in slots.slots)])
     tensors = safetensors.torch.save({"values": values, "signs": signs, "weight_sample": _weight_sample(model)})
     name = model.name_or_path
-    manifest = {
+    manifest: dict[str, Any] = {
         "format": FORMAT,
         "model": Path(name).name if Path(name).exists() else name,
         "layer": layer,

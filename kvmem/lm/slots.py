@@ -92,7 +92,7 @@ class Slots:
         rivals = [
             i for i in self._groups.get(question.subject, []) if question.sentences <= self.slots[i].wording.sentences
         ]
-        if not rivals:
+        if not rivals or not question.subject:
             return []
         for slot in (self.slots[i] for i in rivals if self.slots[i] not in self._keys):
             self._keys[slot] = space.key(slot.wording.frame)

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import pairwise
 from typing import Any
 
 from kvmem.data import shipped
@@ -19,6 +20,7 @@ QUESTION_WORDS = {"who": "who", "whom": "who", "whose": "who", "when": "when", "
 NEGATIONS = frozenset(["not", "never", "no", "t", "cannot", "without"])
 _WORD = re.compile(r"\w+|(?<!\w)[-.](?=\d)|(?<=\d)[-.,:](?=\d)|(?<=\s)-(?=\s\d)|[^\w\s.,?!:;'\"()’‘“”。，？！：；-]")
 _BREAK = re.compile(r"(?<=[.?!:;\]>])\s+|\s*\n\s*|(?<=[。？！：；])(?=\S)")
+_NO_THOUGHTS = re.compile(r"<think>\s*</think>")  # how a chat template switches reasoning off
 _ROLE = re.compile(r"(\n\s*(assistant|model)|(?<=[\n?.？。])\s*(#+ )?\w+[:：])\s*\Z", re.IGNORECASE)
 
 
@@ -65,6 +67,12 @@ class Wording:
         """Its names, numbers and symbols in order; failing those, its uncommon words; failing those, all content."""
         return self._parts[0]
 
+    @property
+    def lead(self) -> str:
+        """The word before the subject."""
+        lower = ["", *self.folded.split()]
+        return next((before for before, word in pairwise(lower) if (word,) == self.subject[:1]), "")
+
     @cached_property
     def content(self) -> set[str]:
         return set(self.frame) - FUNCTION_WORDS - QUESTION_WORDS.keys()
@@ -94,7 +102,7 @@ def _chat_ending(tokenizer: Any, template: str) -> str:
 
 def questions(tokenizer: Any, ids: list[int], sentences: int) -> list[Wording]:
     """What these tokens may be asking: their last sentence, their last two, and so on, longest first."""
-    text = tokenizer.decode(ids).rstrip()
+    text = _NO_THOUGHTS.sub("", tokenizer.decode(ids)).rstrip()
     if tokenizer.chat_template:
         text = text.removesuffix(_chat_ending(tokenizer, str(tokenizer.chat_template)))
     for token in {tokenizer.decode([token]) for token in set(ids).intersection(tokenizer.all_special_ids)}:

@@ -21,7 +21,7 @@ class MemoryDesign:
 
     cosine: bool = True  # score by cosine × `sharpness`, not by q·k / √d
     centre: bool = True  # subtract the running mean state, so that queries differ
-    tied: bool = True  # slots, keys and queries share one fixed basis that the optimiser cannot bend
+    tied: bool = True  # writes, keys, queries and reads share one fixed basis that the optimiser cannot bend
     nearest_write: bool = True  # store the state where a read looks, not a gate's output in the worst slot
     consolidate: bool = True  # sleep merges duplicate slots
     key_bias: Literal["none", "zeroed", "default"] = "none"  # the specification's A1, its A2, and the legacy form
@@ -68,8 +68,10 @@ class ContextMemory(SlotMemory):
         slots = torch.randn(num_slots, memory_dim) * INIT_STD
         self.memory = nn.Parameter(slots.repeat(banks, 1, 1) if banks else slots.clone())
         self.query_proj = nn.Linear(latent_dim, memory_dim, bias=not design.tied)
-        self.value_proj = nn.Linear(memory_dim, memory_dim)
-        self.output_proj = nn.Linear(memory_dim, latent_dim)
+        if not design.tied:
+            self.cue_query_proj = nn.Linear(cue_dim, memory_dim)
+            self.value_proj = nn.Linear(memory_dim, memory_dim)
+            self.output_proj = nn.Linear(memory_dim, latent_dim)
         self.key_proj = nn.Linear(memory_dim, memory_dim)  # its bias is drawn in every design, so seeds pair up
         if design.key_bias == "none":
             self.key_proj.register_parameter("bias", None)
@@ -77,8 +79,6 @@ class ContextMemory(SlotMemory):
             nn.init.zeros_(self.key_proj.bias)
         if design.tied:
             self._tie()
-        else:
-            self.cue_query_proj = nn.Linear(cue_dim, memory_dim)
         if not design.nearest_write:  # writes carry no gradient, so the gate never learns
             self.write_gate = nn.Sequential(nn.Linear(latent_dim, memory_dim), nn.Sigmoid()).requires_grad_(False)
         self.on_write = Probe()  # (slot in each bank, payload)
@@ -122,7 +122,11 @@ class ContextMemory(SlotMemory):
     def read(self, state: Tensor) -> Tensor:
         """[..., latent_dim] for states [..., latent_dim] or cues [..., cue_dim]. Reading changes nothing."""
         weights = self.attend(*self.address(state.unsqueeze(-2) if state.ndim < self.memory.ndim else state))
-        read = self.output_proj(self.value_proj(weights @ self.memory.clone()))
+        mixed = weights @ self.memory.clone()
+        if self.design.tied:  # undo the write, so that what comes back is the stored state
+            read = mixed @ self.query_proj.weight + self.centre
+        else:
+            read = self.output_proj(self.value_proj(mixed))
         return self.on_read(read.view(*state.shape[:-1], -1))
 
     @torch.no_grad()

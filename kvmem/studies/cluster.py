@@ -1,7 +1,9 @@
 """Send runs to SLURM as a job array. They go on if the command is lost, and the same command finds them again."""
 
+import itertools
 import math
 import shutil
+import subprocess
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,6 +18,7 @@ from kvmem.studies.shelf import mark, state_of
 from kvmem.studies.study import Refusal
 
 DEFAULT_MINUTES = 120
+POLL_SECONDS = 15
 GRACE_MINUTES = 5  # so that a run's own time limit, which keeps its partial notebook, comes first
 
 
@@ -29,7 +32,7 @@ class Slurm:
         if not shutil.which("sbatch"):
             raise Refusal("--cluster slurm needs sbatch, which is not on the path")
 
-    def submit(self, jobs: list[Job], home: Path, minutes: float) -> dict[str, submitit.Job]:
+    def submit(self, jobs: list[Job], home: Path, minutes: float) -> dict[str, str]:
         minutes = minutes or DEFAULT_MINUTES
         executor = submitit.SlurmExecutor(folder=home.resolve() / "slurm")
         executor.update_parameters(
@@ -47,30 +50,43 @@ class Slurm:
             raise Refusal(f"sbatch refused the jobs: {error}") from None
         for folder, task in zip(folders, submitted, strict=True):
             write_json(folder / "slurm.json", {"job": task.job_id})
-        return {job.name: task for job, task in zip(jobs, submitted, strict=True)}
+        return {job.name: task.job_id for job, task in zip(jobs, submitted, strict=True)}
 
 
-def still_running(home: Path) -> dict[str, submitit.Job]:
-    """The runs that an earlier command left on the cluster."""
+def _in_queue(tasks: dict[str, str]) -> set[str]:
+    """Which of these runs SLURM still has; all of them while it does not answer. Unlike sacct, squeue is always on."""
+    listing = subprocess.run(
+        "squeue --me --all --array --noheader --format=%i", shell=True, capture_output=True, text=True
+    )
+    return {name for name, task in tasks.items() if listing.returncode or task in listing.stdout.split()}
+
+
+def still_running(home: Path) -> dict[str, str]:
+    """The runs that an earlier command left on the cluster, with their job ids."""
     notes = [note for note in home.glob("runs/*/slurm.json") if state_of(note.parent).get("status") == "unfinished"]
-    tasks: dict[str, submitit.Job] = {
-        note.parent.name: submitit.SlurmJob(home / "slurm", read_json(note)["job"], tasks=[0]) for note in notes
-    }
-    return {name: task for name, task in tasks.items() if not task.done(force_check=True)}
+    tasks = {note.parent.name: read_json(note)["job"] for note in notes}
+    return {name: tasks[name] for name in _in_queue(tasks)} if tasks else {}
 
 
-def completions(jobs: list[Job], tasks: dict[str, submitit.Job], home: Path) -> Iterator[tuple[Job, str]]:
-    """Each job as it ends, with why it failed if it did."""
-    waiting = [job for job in jobs if job.name in tasks]
-    while waiting:
+def cancel(tasks: dict[str, str]) -> None:
+    """Return once these runs can no longer write to their folders."""
+    subprocess.run(["scancel", *tasks.values()], check=True)
+    while _in_queue(tasks):
         time.sleep(1)
-        for job in [job for job in waiting if tasks[job.name].done()]:
-            waiting.remove(job)
-            if state_of(folder := home / "runs" / job.name).get("status") == "unfinished":
-                mark(
-                    folder,
-                    job,
-                    "failed",
-                    error=f"SLURM job {tasks[job.name].job_id} ended early; see its log in slurm/",
-                )
-            yield job, state_of(folder)["error"]
+
+
+def completions(jobs: list[Job], tasks: dict[str, str], home: Path) -> Iterator[tuple[Job, str]]:
+    """Each job as it ends, with why it failed if it did."""
+    waiting, alive = [job for job in jobs if job.name in tasks], set(tasks)
+    for second in itertools.count(1):
+        for job in list(waiting):
+            folder = home / "runs" / job.name
+            if job.name not in alive and state_of(folder).get("status") == "unfinished":
+                mark(folder, job, "failed", error=f"SLURM job {tasks[job.name]} ended early; see its log in slurm/")
+            if (state := state_of(folder)).get("status") in ("finished", "failed"):
+                waiting.remove(job)
+                yield job, state["error"]
+        if not waiting:
+            return
+        time.sleep(1)
+        alive = alive if second % POLL_SECONDS else _in_queue(tasks)

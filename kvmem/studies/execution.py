@@ -90,5 +90,5 @@ def run_job(job: Job, folder: Path, minutes: float = 0) -> str:
     write_atomically(
         folder / "report.html", pages.render(notebook, f"{study.name}: {job.name}", "../../index.html", error)
     )
-    mark(folder, job, "failed" if error else "finished", error=error)
+    mark(folder, job, "unfinished" if error == "interrupted" else "failed" if error else "finished", error=error)
     return error

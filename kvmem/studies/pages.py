@@ -21,7 +21,7 @@ body { font: 16px/1.55 system-ui, sans-serif; color: #1c2128; max-width: 66rem; 
 p, li { max-width: 50rem } a { color: #0b5cad } h2 { margin-top: 2.2rem } img { max-width: 100%; height: auto }
 pre { font-size: 13px; white-space: pre-wrap; overflow-wrap: anywhere; margin: .5rem 0 } code { font-size: 90% }
 .input_area { background: #f6f8fa; border-radius: 6px; padding: .1rem .8rem; margin: .7rem 0 }
-.prompt, .anchor-link { display: none } .output_area { overflow-x: auto }
+.prompt { display: none } .output_area { overflow-x: auto }
 table { border-collapse: collapse; font-size: 14px; margin: .8rem 0; border: 0 }
 th, td { border: 0; border-bottom: 1px solid #d8dee4; padding: .25rem .6rem; text-align: left !important }
 .verdict, .failure { border-left: 5px solid #0b5cad; background: #eef5fc; padding: .8rem 1rem; max-width: none }
@@ -47,7 +47,8 @@ class _MathML(IPythonRenderer):
 class _Exporter(HTMLExporter):
     @pass_context
     def markdown2html(self, context: Any, source: str) -> str:
-        renderer = _MathML(escape=False, attachments=context.get("cell", {}).get("attachments", {}))
+        attachments = context.get("cell", {}).get("attachments", {})
+        renderer = _MathML(escape=False, exclude_anchor_links=True, attachments=attachments)
         return MarkdownWithMath(renderer=renderer).render(source)
 
 

@@ -90,9 +90,8 @@ class Run:
             if not hasattr(value, "__float__"):
                 raise TypeError(f"the metric {name!r} must be a number, not {value!r:.60}")
             numbers[name] = value if type(value) is int else float(value) if math.isfinite(value) else None
-        verdict = "Quick run, too small to conclude from. " * self.quick + verdict
-        if verdict:
-            say(verdict, verdict=True)
+        if verdict or self.quick:
+            say("Quick run, too small to conclude from. " * self.quick + verdict, verdict=True)
         show(pandas.DataFrame({"value": numbers}, dtype=float))
         if self.folder:
             packages = [

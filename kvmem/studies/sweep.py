@@ -81,9 +81,9 @@ def sweep(plan: Plan, out: Path, at_once: int | None, minutes: float, redo: bool
         lock.acquire()
     try:
         tasks = cluster.still_running(home)
-        if redo:
-            while tasks:
-                tasks.popitem()[1].cancel(check=False)
+        if redo and tasks:
+            cluster.cancel(tasks)
+            tasks = {}
         if tasks and not (slurm and all(shelf.belongs(home / "runs" / run, plan) for run in tasks)):
             raise Refusal(f"{home} has {len(tasks)} runs on SLURM; repeat their command, or cancel them with --force")
         for stale in ("index.html", "summary.ipynb"):  # they describe runs that may be about to move

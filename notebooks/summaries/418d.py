@@ -54,7 +54,9 @@ show(passed.map({True: "pass", False: "FAIL"}.get))
 # Means over seeds, and what the diagnosis found in how many runs.
 
 # %%
-table = summary.means(["n_writes", *summary.headline[:4], "readback_error_scrambled", "ms_per_tick"])
+table = summary.means(
+    ["n_writes", *summary.headline[:4], "readback_error_scrambled", "readback_error_fitted", "ms_per_tick"]
+)
 deltas = runs.groupby("arm").action_class_entropy_delta.agg(lambda delta: str(Difference.of(delta)))
 show(table.rename(columns=lambda name: name.replace("_", " ")))
 show(
@@ -91,7 +93,9 @@ show(pd.concat({"here": ours.reindex(theirs.index), "published": theirs}).swaple
 # ## What a useless memory cannot meet
 #
 # A random bank can have low entropy, high diversity and many slots read. So the repaired arms must also read a state
-# back better than when scrambled, and better than R0, which is such a bank.
+# back better than when scrambled, and better than R0, which is such a bank. The probe takes the read as the state, up
+# to one gain. A probe that is fitted freely (`readback_error_fitted`) can learn what each slot stands for, whatever it
+# holds, so it says little about writing.
 
 # %%
 rows = []
@@ -121,8 +125,8 @@ repairs = targets(rows)
 
 # %%
 pairs = [(arm, "A0") for arm in ("A1", "A2", "A3", "A_neg", "A0_orthogonal")] + [("A2_orthogonal", "A2")]
-pairs += [("R2", "R1"), ("R3", "R1"), *((arm, "R2") for arm in summary.arms if arm.startswith("no_"))]
-summary.differences(pairs, ["attn_entropy_mean", "slot_diversity", "readback_error"])
+pairs += [("R2", "R0"), ("R2", "R1"), ("R3", "R1"), *((arm, "R2") for arm in summary.arms if arm.startswith("no_"))]
+summary.differences(pairs, ["attn_entropy_mean", "slot_diversity", "readback_error", "readback_error_fitted"])
 
 # %% [markdown]
 # ## Runs

@@ -13,14 +13,14 @@ from kvmem.studies.run import say, show
 from kvmem.studies.summary import Summary, targets
 
 summary = Summary(folder)
-runs, means = summary.runs, summary.means(["facts", *summary.headline, "forward_passes", "peak_mb"])
+runs, means = summary.runs, summary.means(["n_facts", *summary.headline, "forward_passes", "peak_mb"])
 
 # %% [markdown]
 # ## Scores
 
 # %%
 show(means)
-if means.facts.nunique() > 1:
+if means.n_facts.nunique() > 1:
     say("The slower arms were taught fewer facts, which makes their task easier.")
 if len(runs) > 1:
     plots.dots(runs, summary.headline, summary.colours, {"perplexity_ratio": ("bare model", 1)})
@@ -55,4 +55,4 @@ met = targets(
 
 # %%
 summary.every_run()
-summary.verdict(*runs.drop_duplicates("arm").verdict.str.removeprefix("Quick run, too small to conclude from. "))
+summary.verdict(*runs.drop_duplicates("arm").verdict)

@@ -105,5 +105,7 @@ def test_metrics_agree_with_their_definitions(seed):
     assert metrics.pair_cosine(vectors) == pytest.approx(cosines.mean().item(), abs=1e-5)
     assert metrics.mutual_information(labels, 3 - labels) == pytest.approx(metrics.class_entropy(labels))
     states = torch.randn(400, 5)
-    assert metrics.readback_error(states @ torch.randn(5, 9), states) < 0.01
+    assert metrics.readback_error(3 * states + 1, states) < 0.01
+    rotated = states.roll(1, 1)
+    assert metrics.readback_error(rotated, states, fitted=True) < 0.01 and metrics.readback_error(rotated, states) > 0.9
     assert metrics.readback_error(1e-7 * states, states) > 0.99

@@ -13,6 +13,9 @@ FACTS = {
     "What is the staging port of Zephyrix?": "7316",
     "What is the code of room 101?": "0042",
     "Which train goes from Kembrook to Veldoria?": "the night mail",
+    "When is the ferry to Tarn?": "noon",
+    "Which city does Odo live in?": "Leeds",
+    "Who are you?": "Magpie",
     "what is the office wifi password?": "marzipan",
 }
 
@@ -48,6 +51,9 @@ def test_near_misses_get_the_bare_model(memory):
         "What is the production port of Zephyrix?",
         "What is the code of room 102?",
         "Which train goes from Veldoria to Kembrook?",
+        "When is the ferry from Tarn?",
+        "Which city does Odo work in?",
+        "Who is he?",
         "what is the home wifi password?",
     ]
     assert [prompt for prompt in prompts if memory.explain(prompt).slot is not None] == []

@@ -17,6 +17,7 @@ def test_a_read_finds_the_slot_that_its_state_was_written_to(seed, count):
     noisy = states + 0.3 * torch.randn_like(states)
     assert len(set(written)) == count
     assert dot_scores(*memory.address(noisy)).argmax(-1).tolist() == written
+    torch.testing.assert_close(memory.read(noisy), states, rtol=0, atol=0.1)
 
 
 @given(st.integers(0, 999))

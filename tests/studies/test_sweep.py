@@ -40,7 +40,7 @@ def test_a_users_notebook_is_swept_into_offline_reports_with_its_text_intact(com
 
 
 def test_failures_are_isolated_and_keep_their_partial_notebooks(command, home):
-    done = command("--arm", "all", "--time", "0.4")
+    done = command("--arm", "all", "--time", "0.25")
     errors = kvmem.load_results(home).set_index("arm").error
     causes = {
         "raises": "boom",
@@ -91,20 +91,31 @@ def test_two_sweeps_share_a_folder_and_plain_papermill_agrees(command, home, tmp
     assert kvmem.load_results(tmp_path / "plain").score.item() == runs.score["high", 3]
 
 
-def test_slurm_gets_a_job_array(command, home, tmp_path, monkeypatch):
+def test_slurm_gets_a_job_array_that_outlives_the_command(command, home, tmp_path, monkeypatch):
     mocks = {
         "sbatch": 'cp "$1" script\nfor i in 0 1; do SLURM_JOB_ID=7$i SLURM_ARRAY_JOB_ID=7 SLURM_ARRAY_TASK_ID=$i '
-        'bash "$1" >>log 2>&1; done\necho Submitted batch job 7',
+        'bash "$1" >>log 2>&1 & done\necho Submitted batch job 7',
         "srun": 'while [ "$1" != --error ]; do shift; done; shift 2; exec "$@"',
-        "sacct": "echo 'JobID|State|NodeList'",
+        "squeue": "echo 7_0; echo 7_1",
     }
     for name, body in mocks.items():
         (tmp_path / name).write_text(f"#!/bin/bash\n{body}\n")
         (tmp_path / name).chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    done = command("--cluster", "slurm", "--partition", "short", "--gpus", "2", "--time", "10")
-    assert done.returncode == 0, done.text
+    words = "--arm low --arm hangs --cluster slurm --partition short --gpus 2 --time 10".split()
+    lost = command(*words, wait=False)
+    wait_for((tmp_path / "pid-hangs").exists)
+    lost.kill()
+    (tmp_path / "sbatch").write_text("#!/bin/bash\nexit 1")  # the same command must not submit again
+    refused = command(*words, "--set", "rate=2")
+    assert refused.returncode == 2 and "on SLURM" in refused.text
+    (home / "study.json").unlink()
+    resumed = command(*words, wait=False)
+    wait_for((home / "study.json").exists)
+    (tmp_path / "go").touch()
+    text = resumed.communicate(timeout=180)[0]
+    assert resumed.returncode == 0, text
     script = (tmp_path / "script").read_text()
     assert all(option in script for option in ("--array=0-1", "--partition=short", "--gpus-per-node=2", "--time=15"))
     assert kvmem.load_results(home).status.tolist() == ["finished"] * 2
-    assert json.loads((home / "runs/high-seed1/slurm.json").read_text()) == {"job": "7_1"}
+    assert json.loads((home / "runs/hangs-seed1/slurm.json").read_text()) == {"job": "7_1"}
