@@ -116,6 +116,16 @@ def heat_map(axes: Axes, counts: Any, rows: str, columns: str, title: str = "") 
     axes.figure.colorbar(image, ax=axes, pad=0.02)
 
 
+def trade_off(curve: pd.DataFrame, achieved: Mapping[str, float]) -> None:
+    """Paraphrases answered against other questions on a taught subject left alone."""
+    with figure(size=(5.5, 3.6)) as (axes,):
+        axes.fill_between([0.8, 1], 0.85, 1, color="0.92", label="target")
+        axes.plot(curve.same_subject, curve.paraphrase, label="any threshold on the score alone")
+        axes.scatter(achieved["same_subject"], achieved["paraphrase"], color="C3", zorder=3, label="as it ran")
+        axes.set(xlabel="same subject unchanged", ylabel="paraphrase answered", xlim=(0, 1.02), ylim=(0, 1.02))
+        axes.legend(loc="lower left")
+
+
 def _usage(axes: Axes, usage: Any) -> None:
     axes.stairs(usage, np.arange(len(usage) + 1) - 0.5, fill=True, linewidth=0.8, edgecolor="C0", alpha=0.6)
     axes.set(xlabel="slot", ylabel="share of reads won")

@@ -148,18 +148,16 @@ if failed:
 if arm == "written" and {"paraphrase", "same_subject"} <= metrics.keys():
     nearest = trials.prompt.map(memory.explain)
     score = nearest.map(lambda found: found.score if found.prompt else -math.inf).groupby(trials.measure)
-    thresholds = [step / 100 for step in range(-30, 101)]
-    with plots.figure(size=(5.5, 3.6)) as (axes,):
-        silent = [(score.get_group("same_subject") < threshold).mean() for threshold in thresholds]
-        axes.plot(
-            silent,
-            [(score.get_group("paraphrase") >= threshold).mean() for threshold in thresholds],
-            label="score alone",
-        )
-        axes.scatter(metrics["same_subject"], metrics["paraphrase"], color="C3", zorder=3, label="as it ran")
-        axes.fill_between([0.8, 1], 0.85, 1, color="0.92", label="target")
-        axes.set(xlabel="same subject unchanged", ylabel="paraphrase answered", xlim=(0, 1.02), ylim=(0, 1.02))
-        axes.legend(loc="lower left")
+    trade_off = pd.DataFrame(
+        {
+            "threshold": threshold,
+            "same_subject": (score.get_group("same_subject") < threshold).mean(),
+            "paraphrase": (score.get_group("paraphrase") >= threshold).mean(),
+        }
+        for threshold in (step / 50 for step in range(-15, 51))
+    )
+    run.save_table("trade_off", trade_off)
+    plots.trade_off(trade_off, metrics)
 else:
     say("This needs arm written, and facts with both of those columns.")
 

@@ -4,6 +4,7 @@ Each study in FOLDER goes to reports/reference with its runs' results and tables
 The example, which is the notebook's default arm and seed, also becomes the notebook's executed .ipynb.
 """
 
+import base64
 import re
 import shutil
 import sys
@@ -60,7 +61,11 @@ def publish(source: Path) -> None:
         pair(study.path, example / "report.ipynb")
         if (summary := NOTEBOOKS / "summaries" / f"{study.name.replace('-', '_')}.py").exists():
             pair(summary, home / "summary.ipynb")
-    if about["swept"]:
+    if source.name == "cued-world":  # the README's figure
+        outputs = [out for cell in nbformat.read(home / "summary.ipynb", 4).cells for out in cell.get("outputs", [])]
+        image = next(out.data["image/png"] for out in outputs if "image/png" in out.get("data", {}))
+        (home / "harm.png").write_bytes(base64.b64decode(image))
+    if source.name == "cued-world-contexts":  # the generic summary's own example
         pair(NOTEBOOKS / "summaries" / "generic.py", home / "summary.ipynb")
     (home / "summary.ipynb").unlink()
 

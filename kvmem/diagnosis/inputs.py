@@ -92,6 +92,8 @@ def checked(queries: Any, keys: Any, scores: Any, values: Any, labels: Any, mask
     if (queries is None) != (keys is None) or (queries is None) == (scores is None):
         raise ValueError("give either queries and keys, or scores")
     rows = as_tensor("scores", scores, 1) if queries is None else as_tensor("queries", queries, 1)
+    if keys is None and rows.is_floating_point() and rows.amin().isneginf():  # a slot masked out, as by a top-k router
+        rows = rows.masked_fill(rows.isneginf(), float(rows.nan_to_num(0, 0, 0).amin()) - 100)
     shape, sample = rows.shape[:-1], Sample(rows.reshape(-1, rows.shape[-1]))
     if keys is not None:
         sample.keys = _bank("keys", keys)

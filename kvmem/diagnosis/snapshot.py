@@ -20,6 +20,7 @@ ONE_SLOT = 0.9  # share of reads; skewed but legitimate usage stays below it
 CONSTANT = 0.98  # query cosine
 SAME = 0.05  # distance ÷ length, under which keys or values count as equal
 OVERSIZED = 4.0  # a key's length ÷ the median key's
+CROWDED = 3
 EXPERIMENT_READS, LABEL_READS = 2048, 50_000
 
 
@@ -137,6 +138,11 @@ def _judge_labels(labels: Tensor, winners: Tensor, report: Report) -> None:
     room = min(metrics.class_entropy(labels), metrics.class_entropy(winners)) - chance
     alignment = (information - chance) / max(room, 1e-6)
     report.metrics.update(label_information=information, label_information_shuffled=chance, label_alignment=alignment)
+    # A few slots can beat shuffled labels and still be unable to tell most labels apart, while others lie idle.
+    crowding = math.exp(metrics.class_entropy(labels) - metrics.class_entropy(winners))
+    if crowding > CROWDED and 1 < len(winners.unique()) <= report.metrics["slots"] / 4:
+        report.findings.append(Finding("label_blind", "labels for each slot in use", crowding, f"under {CROWDED}"))
+        return
     if len(labels.unique()) > 1 and len(winners.unique()) == 1:
         blind = True
     elif alignment < 0.5 and room < max(8 * noise, 1e-6) or room < 1e-6:

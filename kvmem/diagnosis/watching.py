@@ -94,7 +94,11 @@ class Watcher:
         self._window.append(rows[:: max(len(rows) // (4 * WINDOW), 1)].clone())
         if sum(map(len, self._window)) >= WINDOW:
             gathered, self._window = torch.cat(self._window), []
-            self.check(self.n_reads, **{"scores": gathered} if keys is None else {"queries": gathered, "keys": keys})
+            reads = {"scores": gathered} if keys is None else {"queries": gathered, "keys": keys}
+            try:
+                self.check(self.n_reads, **reads)
+            except ValueError as error:  # one overflowed step must not end a run that would have gone on unwatched
+                self._latest = Report([], {}, [f"addressing at read {self.n_reads}: {error}"])
 
     def record_write(self, slot: Any, payload: Any = None) -> None:
         """Note a write to a slot, or to several, with what was stored."""

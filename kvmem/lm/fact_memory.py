@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from tqdm import tqdm
 
 from kvmem.lm import saving
 from kvmem.lm.facts import MAX_FACTS, Fact, checked_facts
@@ -26,7 +27,7 @@ from kvmem.lm.wording import Wording, questions, tidy
 MAX_PROMPT_TOKENS = 256
 MAX_ANSWER_TOKENS = 64
 LOOKED_AT = MAX_PROMPT_TOKENS + 64  # a prompt's last tokens: the longest question and a chat template's ending
-DEPTH = 0.78
+DEPTH = 0.85  # higher layers make teaching cheaper, since only those above take part
 
 
 @dataclass(repr=False)
@@ -83,7 +84,8 @@ class FactMemory:
             self.model.eval()
             self.enabled = False
             with torch.inference_mode(False), torch.enable_grad(), fast_products(self.model):
-                for part in in_packs([len(ids) + len(answer) for ids, answer in zip(prompts, answers, strict=True)]):
+                packs = list(in_packs([len(ids) + len(answer) for ids, answer in zip(prompts, answers, strict=True)]))
+                for part in tqdm(packs, "teaching", unit="batch", delay=5, leave=False, disable=None):
                     values += fit_values(self.model, self.layer, self.signs.clone(), prompts[part], answers[part])
             slots = list(map(Slot, wordings, [fact.answer for fact in facts], answers, values))
             self.enabled, self.slots = True, before.adding(slots)

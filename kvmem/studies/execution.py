@@ -82,7 +82,7 @@ def run_job(job: Job, folder: Path, minutes: float = 0) -> str:
     if not error and not result.exists():
         error = "it never called run.finish(metrics)"
     if not error and not job.is_current():
-        error = "its code or an input file changed during the sweep"
+        error = "its code or an input file changed during the sweep (its own output belongs in run.folder)"
     if error and result.exists():
         result.rename(folder / "unfinished-result.json")
     elif not error:

@@ -29,13 +29,15 @@ def _file_digest(path: Path, _size: int, _changed: int) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _contents(path: Path) -> list[str]:
-    """Digests of a file, or of the files directly in a folder, such as a model's."""
-    files = sorted(path.iterdir()) if path.is_dir() else [path]
-    return [_file_digest(file, file.stat().st_size, file.stat().st_ctime_ns) for file in files if file.is_file()]
+def _contents(path: Path) -> list[Any]:
+    """A file's digest. A folder, such as a model's, can be huge, so it goes by its files' names, sizes and times."""
+    if path.is_dir():
+        files = sorted(file for file in path.rglob("*") if file.is_file())
+        return [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    return [_file_digest(path, path.stat().st_size, path.stat().st_ctime_ns)] if path.is_file() else []
 
 
-def _inputs(value: Any) -> list[str]:
+def _inputs(value: Any) -> list[Any]:
     if isinstance(value, list | tuple):
         return [digest for item in value for digest in _inputs(item)]
     return _contents(Path(value)) if isinstance(value, str) and value.strip("./") and os.path.exists(value) else []

@@ -22,6 +22,7 @@ class Summary:
         self.folder = Path(os.environ.get("KVMEM_RESULTS", folder))
         self.about = read_json(self.folder / "study.json")
         everything, self.metrics = read_runs(self.folder)
+        self.compared = False
         self.swept = self.about["swept"]
         self.colours = plots.colours(self.about["arms"])
         position = everything.arm.map(self.about["arms"].index)
@@ -73,6 +74,7 @@ class Summary:
             for arm, other in pairs:
                 name = f"{arm} − {other}" + f" at {label}" * bool(label)
                 rows[name] = {metric: str(paired(runs, metric, arm, other)) for metric in metrics}
+        self.compared = self.compared or bool(rows)
         show(pd.DataFrame.from_dict(rows, orient="index")) if rows else say("No pair of arms to compare was run.")
 
     def every_run(self) -> None:
@@ -98,7 +100,7 @@ class Summary:
         if self.about["quick"]:
             doubts.append("Quick runs, too small to conclude from.")
         seeds = self.runs.groupby("arm").seed.nunique()
-        if len(seeds) > 1 and seeds.min() < ENOUGH_SEEDS:
+        if self.compared and seeds.min() < ENOUGH_SEEDS:
             sentences += (f"There are too few seeds ({seeds.min()} an arm) to tell small differences.",)
         say(" ".join(filter(None, [*doubts, *sentences])), verdict=True)
 

@@ -77,6 +77,8 @@ summary.differences(
 
 # %% [markdown]
 # ## Runs
+#
+# The reference runs measure perplexity on WikiText-2 (Merity et al. 2016).
 
 # %%
 summary.every_run()

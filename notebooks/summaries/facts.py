@@ -49,9 +49,21 @@ met = targets(
 )
 
 # %% [markdown]
+# ## Paraphrase against same subject
+
+# %%
+if len(curve := summary.tables("trade_off")):
+    plots.trade_off(curve.groupby("threshold")[["same_subject", "paraphrase"]].mean(), own)
+else:
+    say("This needs arm written, and facts with both of those columns.")
+
+# %% [markdown]
 # ## Runs
 #
-# A run's report shows answers before and after, and every miss with its reason. Its folder holds the saved memory.
+# A run's report shows answers before and after, and every miss with its reason. The written memory is saved in its
+# run's folder, such as `runs/written-seed0/memory`. Reference runs on public data use ZsRE (Levy et al. 2017;
+# rephrasings by De Cao et al. 2021; unrelated questions from Kwiatkowski et al. 2019), CounterFact (Meng et al. 2022)
+# and WikiText-2 (Merity et al. 2016).
 
 # %%
 summary.every_run()

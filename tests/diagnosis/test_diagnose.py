@@ -109,3 +109,16 @@ def test_metrics_agree_with_their_definitions(seed):
     rotated = states.roll(1, 1)
     assert metrics.readback_error(rotated, states, fitted=True) < 0.01 and metrics.readback_error(rotated, states) > 0.9
     assert metrics.readback_error(1e-7 * states, states) > 0.99
+
+
+def test_slots_masked_with_minus_infinity_are_accepted():
+    scores = torch.randn(200, 8)
+    assert (
+        kvmem.diagnose(scores=scores.masked_fill(scores < scores.topk(2).values[:, 1:], -torch.inf)).status == "healthy"
+    )
+
+
+def test_many_labels_in_a_few_of_many_slots_are_label_blind():
+    labels = torch.arange(24).repeat(2)
+    assert kvmem.diagnose(scores=9 * torch.eye(128)[labels % 5], labels=labels).codes == ["label_blind"]
+    assert kvmem.diagnose(scores=9 * torch.eye(5)[labels % 5], labels=labels).status == "healthy"

@@ -87,3 +87,10 @@ def test_a_lesion_of_another_module_restores_its_values():
         kvmem.lesion(table, table, ids)
     with pytest.raises(ValueError, match="dropout"):
         kvmem.lesion(table, lambda batch: table(batch) + torch.rand(1), ids, values=table.weight)
+
+
+def test_an_overflowed_step_is_reported_without_ending_the_run():
+    router = nn.Linear(8, 4).requires_grad_(False)
+    with kvmem.watch(router, scores=router) as watcher:
+        router(torch.full((200, 8), torch.nan))
+    assert watcher.report().status == "inconclusive" and "NaN" in str(watcher.report())

@@ -23,7 +23,7 @@ OTHER = "Why is the sky blue?"
 
 @pytest.fixture
 def memory(model, tokenizer):
-    memory = kvmem.attach(model, tokenizer)
+    memory = kvmem.attach(model, tokenizer, layer=2)  # the default would leave a tiny model no layer above
     assert not memory.teach(FACTS).failed
     return memory
 
