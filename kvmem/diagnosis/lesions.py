@@ -33,7 +33,7 @@ def _values_changed(memory: nn.Module, values: Tensor | None, change: Callable[[
         values.data.copy_(original)
 
 
-def scrambled(memory: nn.Module, values: Tensor | None = None, seed: int = 0) -> Any:
+def scrambled(memory: Any, values: Tensor | None = None, seed: int = 0) -> Any:
     """A context in which values are permuted against keys, afresh at each read, from a private random stream."""
     generator = torch.Generator().manual_seed(seed)
 
@@ -42,19 +42,23 @@ def scrambled(memory: nn.Module, values: Tensor | None = None, seed: int = 0) ->
 
     if isinstance(memory, SlotMemory):
         return memory.on_weights.register_forward_hook(shuffle_weights)
+    if not isinstance(memory, nn.Module):  # a FactMemory
+        return memory.scrambled(seed)
     return _values_changed(memory, values, lambda rows: rows[torch.randperm(len(rows), generator=generator)])
 
 
-def silenced(memory: nn.Module, values: Tensor | None = None) -> Any:
+def silenced(memory: Any, values: Tensor | None = None) -> Any:
     """A context in which every read gives zeros."""
     if isinstance(memory, SlotMemory):
         return memory.on_read.register_forward_hook(lambda _, __, read: torch.zeros_like(read))
+    if not isinstance(memory, nn.Module):
+        return memory.disabled()
     return _values_changed(memory, values, torch.zeros_like)
 
 
 @torch.no_grad()
 def lesion(
-    memory: nn.Module,
+    memory: Any,
     output: Callable[[Any], Tensor],
     inputs: Any,
     unrelated: Any = None,

@@ -20,7 +20,7 @@ ONE_SLOT = 0.9  # share of reads; skewed but legitimate usage stays below it
 CONSTANT = 0.98  # query cosine
 SAME = 0.05  # distance ÷ length, under which keys or values count as equal
 OVERSIZED = 4.0  # a key's length ÷ the median key's
-CROWDED = 3
+CROWDED = 3  # labels a slot, both counted by the exponential of their entropy
 EXPERIMENT_READS, LABEL_READS = 2048, 50_000
 
 
@@ -84,50 +84,48 @@ def _twin_share(sample: Sample, keys: Tensor) -> float:
     return float(((distance <= SAME * chance) & (gaps.abs().mean(0) < 0.1)).double().mean())
 
 
-def _addressing_faults(small: Sample, seen: Addressing, numbers: dict[str, float]) -> Iterator[Finding]:
-    keys, rows = small.keys, small.rows
-    flat, single = seen.selectivity < FLAT, seen.top_share >= ONE_SLOT
-    # Labels as lopsided as the usage explain it, if the rare ones go elsewhere.
-    if small.labels is not None and numbers.get("label_alignment", 0) > 0.5:
-        single = single and int(small.labels.bincount().max()) / len(small.labels) < seen.top_share - 0.1
-    oversized = False
-    if keys is not None:
-        narrow = seen.slots_used <= max(2, min(small.num_slots, len(rows)) // 4) or seen.top_share > 0.6
-        if numbers["query_cosine"] > CONSTANT and (flat or single or narrow) or numbers["query_spread"] == 0:
-            test = _experiment("centring and rescaling the queries", small, rows=_rescaled(small, rows - rows.mean(0)))
-            yield Finding("constant_queries", "mean query cosine", numbers["query_cosine"], f"under {CONSTANT}", test)
-        if numbers["key_spread"] < SAME and (flat or numbers["key_spread"] < SAME / 50 and single):
-            apart = F.normalize(keys - keys.mean(0), dim=-1) * keys.norm(dim=-1, keepdim=True)
-            test = _experiment("moving the keys apart", small, keys=apart)
-            yield Finding(
-                "identical_keys", "key length after centring ÷ before", numbers["key_spread"], f"over {SAME}", test
-            )
-        elif (twins := _twin_share(small, keys)) > 0.5:
-            yield Finding("identical_keys", "share of keys with a near copy", twins, "under 0.5")
-        offsets = keys - keys.median(0).values
-        lengths = offsets.norm(dim=-1)
-        giant = lengths[seen.usage.argmax()] / lengths.median().clamp_min(1e-300)
-        oversized = bool(
-            giant > OVERSIZED and seen.top_share > 0.3 and giant > 3 * lengths.topk(2).values[1] / lengths.median()
-        )
-    if flat:
+def _cause_faults(small: Sample, keys: Tensor, seen: Addressing, numbers: dict[str, float]) -> Iterator[Finding]:
+    """Alike queries or keys are faults only if attention suffers: a shared offset alone can be harmless."""
+    flat, single, rows = seen.selectivity < FLAT, seen.top_share >= ONE_SLOT, small.rows
+    narrow = seen.slots_used <= max(2, min(small.num_slots, len(rows)) // 4) or seen.top_share > 0.6
+    cosine, spread = numbers["query_cosine"], numbers["key_spread"]
+    if (cosine > CONSTANT and (flat or narrow)) or numbers["query_spread"] == 0:
+        test = _experiment("centring and rescaling the queries", small, rows=_rescaled(small, rows - rows.mean(0)))
+        yield Finding("constant_queries", "mean query cosine", cosine, f"under {CONSTANT}", test)
+    if spread < SAME and (flat or (single and spread < SAME / 50)):
+        apart = F.normalize(keys - keys.mean(0), dim=-1) * keys.norm(dim=-1, keepdim=True)
+        test = _experiment("moving the keys apart", small, keys=apart)
+        yield Finding("identical_keys", "key length after centring ÷ before", spread, f"over {SAME}", test)
+    elif (twins := _twin_share(small, keys)) > 0.5:
+        yield Finding("identical_keys", "share of keys with a near copy", twins, "under 0.5")
+
+
+def _oversized_key(small: Sample, keys: Tensor, seen: Addressing) -> Finding | None:
+    """Such a key wins every query that points its way, which may be only half of them."""
+    offsets = keys - keys.median(0).values
+    lengths, slot = offsets.norm(dim=-1), int(seen.usage.argmax())
+    ratio = float(lengths[slot] / lengths.median().clamp_min(1e-300))
+    if ratio <= OVERSIZED or seen.top_share <= 0.3 or lengths[slot] <= 3 * lengths.topk(2).values[1]:
+        return None
+    test = _experiment("giving all keys one length", small, keys=F.normalize(offsets, dim=-1) * lengths.median())
+    measure = f"slot {slot} wins {seen.top_share:.0%} of reads; its key's length ÷ the median"
+    return Finding("single_slot", measure, ratio, f"under {OVERSIZED:.0f}", test)
+
+
+def _score_faults(small: Sample, seen: Addressing, numbers: dict[str, float]) -> Iterator[Finding]:
+    rows, explained = small.rows, False
+    if small.labels is not None and numbers["label_alignment"] > 0.5:  # labels as lopsided as the usage explain it
+        explained = int(small.labels.bincount().max()) / len(small.labels) >= seen.top_share - 0.1
+    if seen.selectivity < FLAT:
         test = _experiment("rescaling the scores to a spread of 3", small, rows=_rescaled(small, rows))
         yield Finding("flat_scores", "nats below uniform attention", seen.selectivity, f"over {FLAT}", test)
-    elif single or oversized:
-        if oversized:
-            test = _experiment(
-                "giving all keys one length", small, keys=F.normalize(offsets, dim=-1) * lengths.median()
-            )
-        else:
-            test = _experiment(
-                f"centring the {'scores' if keys is None else 'queries'}", small, rows=rows - rows.mean(0)
-            )
-        healthy = (
-            f"no key {OVERSIZED:.0f} times the median length; it is {giant:.3g}" if oversized else f"under {ONE_SLOT}"
-        )
-        yield Finding(
-            "single_slot", f"share of reads won by slot {int(seen.usage.argmax())}", seen.top_share, healthy, test
-        )
+    elif small.keys is not None and (finding := _oversized_key(small, small.keys, seen)):
+        yield finding
+    elif seen.top_share >= ONE_SLOT and not explained:
+        centred = "scores" if small.keys is None else "queries"
+        test = _experiment(f"centring the {centred}", small, rows=rows - rows.mean(0))
+        measure = f"share of reads won by slot {int(seen.usage.argmax())}"
+        yield Finding("single_slot", measure, seen.top_share, f"under {ONE_SLOT}", test)
 
 
 def _judge_labels(labels: Tensor, winners: Tensor, report: Report) -> None:
@@ -195,11 +193,13 @@ def diagnose(
     if len(sample.rows) < MIN_READS:
         report.doubts.append(f"{len(sample.rows)} reads are too few; give at least {MIN_READS}")
         return report
-    if sample.labels is not None and small.labels is not None:
+    if sample.labels is not None:
         _judge_labels(sample.labels, seen.winners, report)
         shown = sample.labels < 64
         report.series["label_slot"] = metrics.contingency(sample.labels[shown], seen.winners[shown], sample.num_slots)
-    report.findings += _addressing_faults(small, seen, numbers)
+    report.findings += _score_faults(small, seen, numbers)
+    if sample.keys is not None:
+        report.findings += _cause_faults(small, sample.keys, seen, numbers)
     if sample.values is not None:
         spread = numbers["value_spread"] = metrics.relative_spread(sample.values)
         if spread < SAME:

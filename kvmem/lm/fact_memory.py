@@ -1,5 +1,6 @@
 """A slot memory that is written with facts, answers them through the model, and is otherwise silent."""
 
+import random
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -67,6 +68,19 @@ class FactMemory:
             yield
         finally:
             self.enabled = enabled
+
+    @contextmanager
+    def scrambled(self, seed: int = 0) -> Iterator[None]:
+        """A context in which every key has another slot's value, for `lesion`."""
+        before = self.slots
+        order = random.Random(seed).sample(before.slots, len(self))
+        self.slots = Slots(
+            [replace(order[at - 1], wording=slot.wording) for at, slot in enumerate(order)], before.forgotten
+        )
+        try:
+            yield
+        finally:
+            self.slots = before
 
     def teach(self, facts: Iterable[Fact | tuple[str, str]]) -> Taught:
         """Write (prompt, answer) pairs, and keep those that the model then says in free generation."""

@@ -208,3 +208,11 @@ def test_attaching_twice_is_refused_and_models_share_nothing(llama, tiny):
     assert len(other) == 0 and says(other, PROMPT) != ANSWER
     llama.forget(PROMPT)
     assert says(copied, PROMPT) == ANSWER != says(llama, PROMPT)
+
+
+def test_a_lesion_finds_it_neither_bypassed_nor_leaking(llama):
+    def last_logits(prompts):
+        return torch.cat([logits(llama, prompt)[:, -1] for prompt in prompts])
+
+    report = kvmem.lesion(llama, last_logits, list(FACTS), [OTHER, "Where is Tarn?"])
+    assert report.status == "healthy" and report.metrics["unrelated_change"] == 0 and says(llama, PROMPT) == ANSWER
