@@ -103,12 +103,13 @@ show(pd.DataFrame([norms], index=["gradient norm"]))
 # ## Train, and probe on the way
 #
 # A probe reads the last prompt token of each training prompt at τ = 1. The watcher is the early-collapse gate: it notes
-# when one slot has taken over for two probes running, and with `stop_on_collapse` it ends the run there.
+# when one slot has taken over for four probes running, and with `stop_on_collapse` it ends the run there. Fewer would
+# stop `addressed`, whose reads all start in one slot.
 
 # %%
 last_epoch = run.size(epochs, 2)
 trainer, records, history, seconds = MemoryTrainer(llm, site, examples, recipe, seed, ordinary), [], [], 0.0
-with kvmem.watch(memory, every=0, stop_on_collapse=stop_on_collapse) as watcher:
+with kvmem.watch(memory, every=0, stop_on_collapse=stop_on_collapse, patience=4) as watcher:
     for epoch in range(1, last_epoch + 1):
         started = time.perf_counter()
         loss = trainer.epoch()
