@@ -101,7 +101,8 @@ say(
 # ## What does move attention
 #
 # Two things are wrong, and neither is the bias: scores span a few thousandths, and the encoder gives nearly the same
-# query for every state. We change one thing at a time in a memory that has not been trained.
+# query for every state. We change one thing at a time in a memory that has not been trained. The *query's* bias does
+# matter, since it undoes the centring; the repaired design's tied basis has none.
 
 # %%
 changes = {
@@ -109,8 +110,9 @@ changes = {
     "no key bias": {"key_bias": "none"},
     "slots of std 1": {},
     "centred queries": {"centre": True},
-    "cosine scores": {"cosine": True},
+    "cosine scores": {"cosine": True, "key_bias": "none"},
     "centred and cosine": {"centre": True, "cosine": True, "key_bias": "none"},
+    "the same, no query bias": {"centre": True, "cosine": True, "key_bias": "none", "tied": True},
 }
 effects = {}
 for name, repair in changes.items():
@@ -140,12 +142,12 @@ watcher.check(trainer.ticks, **cue_reads(agent, states))
 watcher.report()
 
 # %%
-last, repaired = stages["after P1"], effects.loc["centred and cosine"]
+last, repaired = stages["after P1"], effects.iloc[-1]
 run.finish(
     last
     | {f"{name}_before": stages["before"][name] for name in published}
     | {"weight_change_without_bias": change, "entropy_centred_and_cosine": repaired["entropy (nats)"]},
     f"Attention entropy is {last['attn_entropy_mean']:.4f} (uniform: {math.log(16):.4f}), and a key bias moves no "
-    f"weight by more than {change:.0e}. Centred queries with cosine scores give entropy "
+    f"weight by more than {change:.0e}. Centred queries without a bias, scored by cosine, give entropy "
     f"{repaired['entropy (nats)']:.2f} over {repaired['slots used']:.0f} slots.",
 )

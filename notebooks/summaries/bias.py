@@ -56,5 +56,5 @@ summary.verdict(
     f"The key bias is {'innocent' if innocent else 'not innocent'}: it moves no attention weight by more than "
     f"{runs.weight_change_without_bias.max():.0e}, and entropy lies between {runs.attn_entropy_mean.min():.4f} and "
     f"{runs.attn_entropy_mean.max():.4f} in every run (uniform: {uniform[1]:.4f}).",
-    f"Centring the queries and scoring by cosine gives {effects.loc['centred and cosine', 'entropy (nats)']:.2f}.",
+    f"Centred queries without a bias, scored by cosine, give {effects['entropy (nats)'].iloc[-1]:.2f}.",
 )

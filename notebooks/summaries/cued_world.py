@@ -10,8 +10,9 @@ folder = "../../reports/reference/cued-world"
 
 # %%
 from kvmem import plots
+from kvmem.agent.agent import WRITE_MODES
 from kvmem.studies.run import show
-from kvmem.studies.statistics import paired
+from kvmem.studies.statistics import MIN_SEEDS, paired
 from kvmem.studies.summary import Summary, targets
 
 summary = Summary(folder)
@@ -76,9 +77,13 @@ summary.differences([*pairs, ("crowded_sleep", "crowded")], summary.headline)
 
 # %%
 summary.every_run()
-modes = harm[harm.index.isin(["off", "train_only", "sense_only", "both"])]
+modes = harm.reindex(WRITE_MODES).dropna()
+# WRITE_MODES runs from the fewest writes to the most.
+good = [mode for mode in modes.index if paired(runs, "harm_per_tick", mode, modes.idxmin()).reading != "higher"]
 summary.verdict(
     "Harm a tick: " + ", ".join(f"{arm} {value:.3f}" for arm, value in harm.items()) + ".",
-    f"The write mode with the least harm is {modes.idxmin()}." if len(modes) > 1 else "",
     f"{met.met.sum()} of {len(met)} targets are met." if len(met) else "",
+    f"Behaviour recommends {good[0]}, the cheapest write mode that no other clearly beats."
+    if len(modes) > 1 and runs.seed.nunique() >= MIN_SEEDS
+    else "",
 )
