@@ -81,7 +81,7 @@ class RelationSpace:
         # to an unrelated word ("live", "work").
         differing = sorted(asked.content ^ taught.content)
         minimal = len(asked.content - taught.content) <= 1 and len(taught.content - asked.content) <= 1
-        telling = (asked.nouns | taught.nouns).issuperset(differing) or fits.max() < FAMILIAR
+        telling = (asked.nouns | taught.nouns).issuperset(differing) or float(fits.max()) < FAMILIAR
         swapped = len(asked.frame) == len(taught.frame) and sum(map(ne, *frames)) == 1 and len(differing) == 2
         telling = telling or swapped and self._cosine(differing) < UNRELATED
         if differing and minimal and telling and not self._interchangeable(differing, fits):
