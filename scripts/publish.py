@@ -38,6 +38,7 @@ def pair(script: Path, executed: Path) -> None:
         cell.id = f"cell-{index}"
     notebook.metadata = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
     nbformat.write(notebook, script.with_suffix(".ipynb"))
+    script.touch()  # JupyterLab will not open a pair whose .ipynb is the newer
 
 
 def publish(source: Path) -> None:
