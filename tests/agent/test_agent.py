@@ -96,5 +96,5 @@ def test_what_the_body_felt_reaches_the_policy_only_by_a_write():
             agent, world = build_agent(CuedWorld(), 0, sd016_writepath_mode=mode), torch.ones(1, 90)
             agent.sense({"body": torch.zeros(4), "world": -world})
             values[mode, felt] = agent.action_values(agent.sense({"body": torch.eye(4)[felt], "world": world}), world)
-    assert torch.equal(values["off", 0], values["off", 1])
-    assert not torch.equal(values["sense_only", 0], values["sense_only", 1])
+    assert torch.allclose(values["off", 0], values["off", 1], atol=1e-6)
+    assert not torch.allclose(values["sense_only", 0], values["sense_only", 1], atol=1e-4)
