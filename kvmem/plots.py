@@ -78,6 +78,8 @@ def dots(
             axes.set(xlabel="arm", ylabel=metric)
             if runs[metric].min() > 1e-3 and runs[metric].max() > 100 * max(runs[metric].min(), 0.1):
                 log_scale(axes)
+            elif runs[metric].max() - runs[metric].min() < 1e-3 * abs(middle := runs[metric].mean()):
+                axes.set_ylim(sorted([0, 1.15 * middle]))  # zooming in would make rounding look like an effect
             if lines and metric in lines:
                 reference(axes, *lines[metric])
 
