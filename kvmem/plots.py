@@ -79,7 +79,7 @@ def dots(
             if runs[metric].min() > 1e-3 and runs[metric].max() > 100 * max(runs[metric].min(), 0.1):
                 log_scale(axes)
             elif runs[metric].max() - runs[metric].min() < 1e-3 * abs(middle := runs[metric].mean()):
-                axes.set_ylim(sorted([0, 1.15 * middle]))  # zooming in would make rounding look like an effect
+                axes.set_ylim(*sorted([0, 1.15 * middle]))  # zooming in would make rounding look like an effect
             if lines and metric in lines:
                 reference(axes, *lines[metric])
 
