@@ -115,7 +115,8 @@ class ContextMemory(SlotMemory):
         # A write may land between a read and its backward pass, hence the copy.
         queries, keys = self._query(state), self.key_proj(self.memory.clone())
         if self.design.cosine:
-            scale = self.design.sharpness * queries.shape[-1] ** 0.5
+            # A state at the centre, as the very first one is, has no direction and would get a gradient of 1 / eps.
+            scale = self.design.sharpness * queries.shape[-1] ** 0.5 * queries.any(-1, keepdim=True)
             return F.normalize(queries, dim=-1) * scale, F.normalize(keys, dim=-1)
         return queries, keys
 
@@ -131,7 +132,7 @@ class ContextMemory(SlotMemory):
 
     @torch.no_grad()
     def observe(self, state: Tensor) -> None:
-        """Move the centre towards these states without storing them."""
+        """Move the centre towards these states without storing them. What the slots hold moves with it."""
         if self.design.centre:
             states = state.reshape(-1, self.latent_dim)
             self.seen += 1
@@ -139,16 +140,27 @@ class ContextMemory(SlotMemory):
 
     @torch.no_grad()
     def write(self, state: Tensor) -> None:
-        """Store states [..., latent_dim], in order."""
+        """Store states [..., latent_dim], in order. Until `observe` is first called, they also set the centre."""
         if state.shape[-1:] != (self.latent_dim,) or not state.isfinite().all():
             raise ValueError(f"state must be finite and [..., {self.latent_dim}]; its shape is {tuple(state.shape)}")
         states = state.reshape(self.banks, -1, self.latent_dim)
         if self.design.nearest_write:
+            if self.design.centre and not self.seen and state.numel():
+                self._centre_on_writes(states.flatten(0, 1))
             for one in states.unbind(1):
                 self._write_nearest(one)
         else:
             scores = self.query_proj(self._centred(states)) @ self._slots.mT
             self._blend(scores.mean(1).argmin(-1), self.write_gate(states).mean(1), DRAFTED_WRITE_RATE)
+
+    def _centre_on_writes(self, states: Tensor) -> None:
+        """Keep the centre at the mean of what was written, without changing what any slot gives back."""
+        shift = (states.mean(0) - self.centre) * len(states) / (len(states) + self.mass.sum())
+        held = self.mass >= FREE_MASS
+        self.centre += shift
+        self._slots[held] -= F.linear(shift, self.query_proj.weight)
+        if held.all():  # noisy copies of one state look distinct until a second state gives the scale
+            self.consolidate()
 
     def _write_nearest(self, state: Tensor) -> None:
         self.mass *= self.design.fade

@@ -8,7 +8,7 @@ from kvmem.memory.addressing import dot_scores
 from kvmem.memory.regularisers import orthogonality_loss, utilisation_loss
 
 
-@given(st.integers(0, 999), st.integers(1, 16))
+@given(st.integers(0, 999), st.integers(2, 16))
 def test_a_read_finds_the_slot_that_its_state_was_written_to(seed, count):
     torch.manual_seed(seed)
     memory, states, written = kvmem.ContextMemory(64), torch.randn(count, 64), []
@@ -20,12 +20,23 @@ def test_a_read_finds_the_slot_that_its_state_was_written_to(seed, count):
     torch.testing.assert_close(memory.read(noisy), states, rtol=0, atol=0.1)
 
 
+@pytest.mark.parametrize("offset", [0, 8])
+@pytest.mark.parametrize(("count", "copies"), [(1, 1), (2, 1), (16, 1), (6, 20)])
+def test_writes_alone_centre_states_that_look_alike(offset, count, copies):
+    torch.manual_seed(count)
+    memory, states = kvmem.ContextMemory(64), offset * torch.randn(64) + torch.randn(count, 64)
+    for state in states.repeat_interleave(copies, 0):
+        memory.write(state + 0.1 * torch.randn(64))
+    assert (memory.read(states) - states).square().mean() < 0.03
+
+
 @given(st.integers(0, 999))
 def test_banks_are_independent_memories(seed):
     made, states = [], torch.randn(3, 30, 8, generator=torch.Generator().manual_seed(seed))
     for banks in (3, None):
         torch.manual_seed(seed)
         made.append(kvmem.ContextMemory(8, 16, 4, banks=banks))
+        made[-1].observe(torch.zeros(8))  # the centre is the one thing that banks share
         made[-1].write(states if banks else states[1])
         made[-1].consolidate()
     torch.testing.assert_close(made[0].read(states[:, 0])[1], made[1].read(states[1, 0]))
@@ -34,6 +45,7 @@ def test_banks_are_independent_memories(seed):
 def test_sleep_merges_duplicates_and_frees_their_slots():
     memory, (one, other, new) = kvmem.ContextMemory(3, num_slots=3), torch.eye(3)
     twin = 0.55 * one - 0.835 * new  # too far to share a slot when written, near enough to merge
+    memory.observe(torch.zeros(3))
     memory.write(torch.stack([one, twin, other]))
     assert (memory.consolidate(), memory.consolidate()) == (1, 0)
     memory.write(new)
