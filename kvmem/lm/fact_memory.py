@@ -159,9 +159,9 @@ class FactMemory:
             return found
         ranking = self.slots.rank(Wording(found.prompt), self.space)  # an exact match has not looked at its rivals
         rivals = [(self.slots.slots[index].wording.text, score) for score, index in ranking if index != found.slot]
-        return (
-            replace(found, runner_up=rivals[0][0], runner_up_score=rivals[0][1]) if rivals and found.answer else found
-        )
+        if not rivals or not found.answer:
+            return found
+        return replace(found, runner_up=rivals[0][0], runner_up_score=rivals[0][1])
 
     def reads(self, prompts: Iterable[str]) -> dict[str, torch.Tensor]:
         """These prompts' scores and the slots' values, as `diagnose` takes them. Other subjects' slots score lowest."""

@@ -39,9 +39,7 @@ def train_lora(
         order, wrong = rng.sample(range(len(facts)), len(facts)), 0
         for batch in (order[start : start + BATCH] for start in range(0, len(order), BATCH)):
             pack = Pack.of([prompts[i] + answers[i][:-1] for i in batch], model.device)
-            scored = (
-                pack.position >= torch.tensor([len(prompts[i]) - 1 for i in batch], device=model.device)[pack.owner]
-            )
+            scored = pack.steps_from([len(prompts[i]) - 1 for i in batch]) >= 0
             with fast_products(model):
                 output = adapted(**pack.inputs(model.dtype), logits_to_keep=scored.nonzero()[:, 0], use_cache=False)
             logits, targets = output.logits[0].float(), Pack.of([answers[i] for i in batch], model.device).ids

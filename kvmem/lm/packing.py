@@ -26,6 +26,10 @@ class Pack:
         tokens = [(token, at, owner) for owner, ids in enumerate(sequences) for at, token in enumerate(ids)]
         return cls(*torch.tensor(tokens, device=device).T)
 
+    def steps_from(self, starts: Sequence[int]) -> Tensor:
+        """How far each token lies past its own sequence's start; negative before it."""
+        return self.position - torch.tensor(starts, device=self.ids.device)[self.owner]
+
     def inputs(self, dtype: torch.dtype, tokens: Tensor | None = None, cached: Tensor | None = None) -> dict[str, Any]:
         """Model inputs for these token indices (by default all), which follow the `cached` ones."""
         tokens = torch.arange(len(self.ids), device=self.ids.device) if tokens is None else tokens

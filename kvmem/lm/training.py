@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from kvmem.data import shipped
@@ -19,8 +19,9 @@ from kvmem.memory.regularisers import annealed_temperature, utilisation_loss
 
 SILENT = 0  # the slot that takes everything but the facts, whose slots follow it
 SILENT_MARGIN = 8.0  # by which it must win in training, since ordinary text is far more varied than any sample
-NOISE = 1.3  # ÷ the spread of ordinary states; stands in for wordings that training never sees
-DRAWS = 128
+NOISE = 2.0  # ÷ the spread of ordinary states; stands in for wordings that training never sees
+ADDRESS_STEPS, ADDRESS_RATE, DRAWS = 30, 3e-3, 128  # steps a fact, each on that many states of either kind
+LEAST_ADDRESS_STEPS = 720
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Recipe:
     start_temperature: float = 1.0
     anneal_epochs: int = 12
     utilisation: float = 0.0  # weight of KL(mean address ‖ uniform)
-    addressing: float = 0.0  # weight of the loss that sends each fact to its own slot and other text to a silent one
+    addressing: float = 0.0  # first train the addresses alone, for this multiple of the usual number of steps
     rate: float = 1e-2
     batch: int = 8
 
@@ -49,9 +50,8 @@ class Example:
     @property
     def slots(self) -> Tensor:
         """The slot that each position should read."""
-        return torch.where(
-            torch.arange(len(self.below), device=self.below.device) >= self.first, self.fact_id + 1, SILENT
-        )
+        answering = torch.arange(len(self.below), device=self.below.device) >= self.first
+        return torch.where(answering, self.fact_id + 1, SILENT)
 
 
 def encode(model: Any, tokenizer: Any, layer: int, items: Sequence[tuple[str, str, int]]) -> list[Example]:
@@ -84,7 +84,7 @@ def background(model: Any, tokenizer: Any, layer: int) -> list[Example]:
 def _answer_logits(model: Any, layer: int, batch: Sequence[Example]) -> tuple[Tensor, Tensor, Tensor]:
     """Logits, targets and owners of the answers' tokens, running only the spliced memory and the layers above it."""
     pack = Pack.of([example.ids[:-1] for example in batch], model.device)
-    scored = pack.position >= torch.tensor([example.first for example in batch], device=model.device)[pack.owner]
+    scored = pack.steps_from([example.first for example in batch]) >= 0
     below = torch.cat([example.below for example in batch])[None]
     outputs = [example.output[0] if isinstance(example.output, tuple) else example.output for example in batch]
     output = changed(batch[0].output, lambda _: torch.cat(outputs)[None])
@@ -110,52 +110,62 @@ def teacher_forced_recall(model: Any, layer: int, examples: Sequence[Example]) -
     return 1 - wrong / len(examples)
 
 
+def _descend(optimiser: torch.optim.Optimizer, loss: Tensor) -> None:
+    parameters = optimiser.param_groups[0]["params"]
+    optimiser.zero_grad()
+    loss.backward(inputs=parameters)
+    nn.utils.clip_grad_norm_(parameters, 1.0)
+    optimiser.step()
+
+
 class MemoryTrainer:
     """Trains the memory spliced into `model`. With `recipe.addressing`, `extra` examples train the addresses only."""
 
     def __init__(
         self, model: Any, layer: int, examples: list[Example], recipe: Recipe, seed: int, extra: Sequence[Example] = ()
     ) -> None:
-        self.model, self.layer, self.examples, self.recipe = model, layer, examples, recipe
-        self.memory: ExplicitKVMemory = model.kvmem_splice.memory
-        self.optimiser = torch.optim.AdamW(self.memory.parameters(), lr=recipe.rate, fused=True)
+        self.model, self.layer, self.examples, self.recipe, self.extra = model, layer, examples, recipe, extra
+        memory: ExplicitKVMemory = model.kvmem_splice.memory
+        self.memory = memory
+        self.facts = max(example.fact_id for example in examples) + 1
+        if recipe.addressing and self.facts >= len(memory.keys):
+            raise ValueError(f"{self.facts} facts and a silent slot do not fit {len(memory.keys)} slots")
+        # The answer loss is what collapses addresses, so it is kept from those that were trained on purpose.
+        content = [memory.values, memory.readout.weight, memory.gate]
+        trained = content if recipe.addressing else memory.parameters()
+        self.optimiser = torch.optim.AdamW(trained, lr=recipe.rate, fused=True)
         self.rng, self.epochs = random.Random(seed), 0
-        self.states = F.rms_norm(torch.cat([e.below for e in [*examples, *extra]]).float(), [self.memory.hidden_size])
-        self.slots = torch.cat([example.slots for example in [*examples, *extra]])
-        self.spread = self.states[self.slots == SILENT].std(0)
-        if recipe.addressing and self.slots.max() >= len(self.memory.keys):
-            raise ValueError(
-                f"{int(self.slots.max())} facts and a silent slot do not fit {len(self.memory.keys)} slots"
-            )
 
     def epoch(self) -> float:
         """One pass over the examples. Returns the mean answer loss, and leaves the memory at τ = 1."""
         self.epochs += 1
         recipe, memory, losses = self.recipe, self.memory, []
+        if recipe.addressing and self.epochs == 1:
+            self._train_addresses()
         memory.temperature = annealed_temperature(self.epochs, recipe.start_temperature, recipe.anneal_epochs)
         order = self.rng.sample(self.examples, len(self.examples))
         for start in range(0, len(order), recipe.batch):
             losses.append(loss := answer_loss(self.model, self.layer, order[start : start + recipe.batch]))
             if recipe.utilisation:
                 loss = loss + recipe.utilisation * utilisation_loss(memory.usage_probs())
-            if recipe.addressing:
-                loss = loss + recipe.addressing * self._address_loss()
-            self.optimiser.zero_grad()
-            loss.backward()
-            torch.nn.utils.clip_grad_norm_(memory.parameters(), 1.0)
-            self.optimiser.step()
+            _descend(self.optimiser, loss)
             if recipe.addressing:
                 memory.values.data[SILENT] = 0
         memory.temperature = 1.0
         return float(torch.stack(losses).detach().mean())
 
-    def _address_loss(self) -> Tensor:
+    def _train_addresses(self) -> None:
         """Cross-entropy of the wanted slot, on noisy states: half from answers, and half from everything else."""
-        speaking = self.slots != SILENT
-        picks = torch.tensor(
-            [i for part in (speaking, ~speaking) for i in self.rng.choices(part.nonzero()[:, 0].tolist(), k=DRAWS)]
-        )
-        states = self.states[picks] + NOISE * self.spread * torch.randn_like(self.states[picks])
-        scores = dot_scores(*self.memory.address(states))
-        handicap = SILENT_MARGIN * (torch.arange(scores.shape[1], device=scores.device) == SILENT)
-        return F.cross_entropy(scores - handicap, self.slots[picks])
+        memory, examples = self.memory, [*self.examples, *self.extra]
+        states = F.rms_norm(torch.cat([example.below for example in examples]).float(), [memory.hidden_size])
+        slots = torch.cat([example.slots for example in examples])
+        pools = [part.nonzero()[:, 0].tolist() for part in (slots != SILENT, slots == SILENT)]
+        noise = NOISE * states[slots == SILENT].std(0)
+        handicap = SILENT_MARGIN * (torch.arange(len(memory.keys), device=states.device) == SILENT)
+        parameters = [memory.keys, *memory.query.parameters(), *memory.norm.parameters()]
+        optimiser = torch.optim.AdamW(parameters, lr=ADDRESS_RATE, fused=True)
+        for _ in range(round(self.recipe.addressing * max(ADDRESS_STEPS * self.facts, LEAST_ADDRESS_STEPS))):
+            picks = torch.tensor([pick for pool in pools for pick in self.rng.choices(pool, k=DRAWS)])
+            scores = dot_scores(*memory.address(torch.normal(states[picks], noise)))
+            loss = F.cross_entropy(scores - handicap, slots[picks])
+            _descend(optimiser, loss + self.recipe.utilisation * utilisation_loss(scores.softmax(-1)))

@@ -46,7 +46,7 @@ def fit_values(
     """
     device = model.device
     pack = Pack.of([[*prompt, *answer[:-1]] for prompt, answer in zip(prompts, answers, strict=True)], device)
-    step = pack.position - torch.tensor([len(prompt) - 1 for prompt in prompts], device=device)[pack.owner]
+    step = pack.steps_from([len(prompt) - 1 for prompt in prompts])
     target = torch.zeros_like(step).masked_scatter(step >= 0, Pack.of(answers, device).ids)
     context = DynamicCache()
     below, output = record_layer(model, layer, pack.inputs(model.dtype), context)
@@ -79,7 +79,6 @@ def fit_values(
         if (lowest <= LEARNT).all():
             break
         velocity = MOMENTUM * velocity + F.normalize(torch.autograd.grad(loss.sum(), values)[0], dim=-1)
-        values = (
-            F.normalize(values.detach() - radius * rate[:, None, None] * F.normalize(velocity, dim=-1), dim=-1) * radius
-        )
+        move = radius * rate[:, None, None] * F.normalize(velocity, dim=-1)
+        values = F.normalize(values.detach() - move, dim=-1) * radius
     return [value[:count].clone() for value, count in zip(best.cpu(), vectors, strict=True)]

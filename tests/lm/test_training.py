@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import pytest
 import torch
 from torch.nn import functional as F
@@ -37,13 +35,12 @@ def test_cached_activations_give_the_checkpointed_whole_models_gradients(model, 
 @pytest.mark.parametrize(("arm", "settings"), built_in("anti-collapse").declared["ARMS"].items())
 def test_every_arm_learns_without_touching_the_model(tiny, tokenizer, arm, settings):
     model, recipe = tiny[0](), Recipe(**settings)
-    recipe = replace(recipe, addressing=100 * recipe.addressing)  # to match a random model's far larger answer loss
     weights = [parameter.clone() for parameter in model.parameters()]
     memory = kvmem.ExplicitKVMemory(128, readout_init_std=recipe.readout_init_std)
     layer = kvmem.splice(model, memory, 1)
     examples = encode(model, tokenizer, layer, ITEMS)
     trainer = MemoryTrainer(model, layer, examples, recipe, 0, background(model, tokenizer, layer)[:2])
-    losses = [trainer.epoch() for _ in range(80 if arm == "addressed" else 15)]
+    losses = [trainer.epoch() for _ in range(15)]
     assert losses[-1] < 0.8 * losses[0] and memory.temperature == 1
     assert all(map(torch.equal, weights, model.parameters()))
     records = access_records(prefill_reads(memory, examples))
