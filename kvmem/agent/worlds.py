@@ -31,15 +31,18 @@ class HazardWorld(gym.Env):
 
     SIZE, STEPS = 8, 150
     EMPTY, WALL, RESOURCE, HAZARD, CONTAMINATED, AGENT, OUTSIDE = range(7)
+    ONE_HOT = np.eye(7)
     HAZARD_WINDOW = slice(200, 225)
 
     def __init__(self, hazards: int = 1, contact_harm: float = 0.02) -> None:
         self.n_hazards, self.contact_harm = hazards, contact_harm
         self.observation_space, self.action_space = _senses(12, 250), spaces.Discrete(len(MOVES))
         offsets = np.abs(np.subtract.outer(range(self.SIZE), range(self.SIZE)))
-        self.falloff = 1 / (
-            1 + 0.5 * (offsets[:, None, :, None] + offsets[None, :, None, :])
-        )  # [source, cell], 2 axes each
+        distance = offsets[:, None, :, None] + offsets[None, :, None, :]  # [source, cell], 2 axes each
+        self.falloff = 1 / (1 + 0.5 * distance)
+        # Two cells of margin let the window hang over the edge.
+        inside = np.pad(np.full((self.SIZE - 2,) * 2, self.EMPTY), 1, constant_values=self.WALL)
+        self.bare_cells = np.pad(inside, 2, constant_values=self.OUTSIDE)
         self.floor = [(row, col) for row in range(1, self.SIZE - 1) for col in range(1, self.SIZE - 1)]
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Observation, dict]:
@@ -85,21 +88,20 @@ class HazardWorld(gym.Env):
         return self._observe(), signal, self.health <= 0, self.time >= self.STEPS, {}
 
     def _observe(self) -> Observation:
-        # Two cells of margin let the window hang over the edge.
-        cells, fields = np.full((self.SIZE + 4,) * 2, self.OUTSIDE), np.zeros((3, self.SIZE + 4, self.SIZE + 4))
+        cells, fields = self.bare_cells.copy(), np.zeros((3, *self.bare_cells.shape))
         grid = cells[2:-2, 2:-2]
-        grid[:] = self.WALL
-        grid[1:-1, 1:-1] = np.where(self.visits[1:-1, 1:-1] >= 4, self.CONTAMINATED, self.EMPTY)
+        grid[self.visits >= 4] = self.CONTAMINATED
         occupied = {self.RESOURCE: self.resources, self.HAZARD: self.hazards, self.AGENT: [self.position]}
         for kind, places in occupied.items():
-            grid[tuple(zip(*places, strict=True))] = kind
+            for place in places:
+                grid[place] = kind
         h, r = self._field(self.hazards), self._field(self.resources)
         fields[:, 2:-2, 2:-2] = np.minimum(self.visits / 4, 1), h / h.max(), r / r.max()
         row, col = self.position
         window = np.s_[..., row : row + 5, col : col + 5]
         body = [row / self.SIZE, col / self.SIZE, self.health, self.energy, self.visits[row, col] / 4]
-        body += [*np.eye(5)[self.action, :4], self.time / self.STEPS, self.harm, self.benefit]
-        world = np.concatenate([np.eye(7)[cells[window]].ravel(), fields[window].ravel()], dtype=np.float32)
+        body += [*self.ONE_HOT[self.action, :4], self.time / self.STEPS, self.harm, self.benefit]
+        world = np.concatenate([self.ONE_HOT[cells[window]].ravel(), fields[window].ravel()], dtype=np.float32)
         return {"body": np.array(body, dtype=np.float32), "world": world}
 
 

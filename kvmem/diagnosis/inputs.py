@@ -56,9 +56,8 @@ class Sample:
 
     def chunks(self) -> Iterator[Tensor]:
         name = "scores" if self.keys is None else "queries"
-        return (
-            finite(name, part) for part in self.rows.split(max(CHUNK // max(self.num_slots, self.rows.shape[1]), 64))
-        )
+        rows = max(CHUNK // max(self.num_slots, self.rows.shape[1]), 64)
+        return (finite(name, part) for part in self.rows.split(rows))
 
     def scores(self, chunk: Tensor) -> Tensor:
         # A key component that all slots share cannot change a softmax, but it can drown the rest in rounding.
@@ -88,9 +87,13 @@ def _per_read(name: str, tensor: Tensor, shape: torch.Size) -> Tensor:
     return finite(name, tensor.double()).flatten()
 
 
-def checked(queries: Any, keys: Any, scores: Any, values: Any, labels: Any, mask: Any) -> Sample:
+def require_one_form(queries: Any, keys: Any, scores: Any) -> None:
     if (queries is None) != (keys is None) or (queries is None) == (scores is None):
         raise ValueError("give either queries and keys, or scores")
+
+
+def checked(queries: Any, keys: Any, scores: Any, values: Any, labels: Any, mask: Any) -> Sample:
+    require_one_form(queries, keys, scores)
     rows = as_tensor("scores", scores, 1) if queries is None else as_tensor("queries", queries, 1)
     if keys is None and rows.is_floating_point() and rows.amin().isneginf():  # a slot masked out, as by a top-k router
         rows = rows.masked_fill(rows.isneginf(), float(rows.nan_to_num(0, 0, 0).amin()) - 100)
@@ -126,7 +129,8 @@ def read_tensors(path: str | Path) -> dict[str, Any]:
     try:
         found = dict(np.load(path)) if path.suffix.lower() == ".npz" else safetensors.torch.load_file(path)
     except (ValueError, EOFError, BadZipFile, safetensors.SafetensorError) as error:
-        raise ValueError(f"{path.name} is not a safetensors or npz file of plain arrays: {error}") from None
+        advice = "save yours with numpy.savez(path, queries=q, keys=k)"
+        raise ValueError(f"{path.name} is not a safetensors or npz file of plain arrays ({error}); {advice}") from None
     tensors = {name.lower(): tensor for name, tensor in found.items() if name.lower() in names}
     if "scores" not in tensors and not {"queries", "keys"} <= tensors.keys():
         raise ValueError(f"{path.name} must hold queries and keys, or scores; it holds {sorted(found)}")

@@ -27,7 +27,7 @@ FAULTS = {
     ),
     "flat_scores": (
         "scores are too small to select a slot",
-        "Score by cosine times about 12, or lower the temperature.",
+        "Score by cosine times about 10, or lower the temperature.",
     ),
     "single_slot": (
         "attention is sharp, but one slot wins",

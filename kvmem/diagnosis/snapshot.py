@@ -182,14 +182,9 @@ def diagnose(
     }
     report = Report([], numbers, series={"usage": seen.usage, "margins": margins})
     if sample.keys is not None:
-        numbers["query_cosine"], numbers["query_spread"] = (
-            metrics.pair_cosine(small.rows),
-            metrics.relative_spread(small.rows),
-        )
-        numbers["key_cosine"], numbers["key_spread"] = (
-            metrics.pair_cosine(sample.keys),
-            metrics.relative_spread(sample.keys),
-        )
+        for name, vectors in {"query": small.rows, "key": sample.keys}.items():
+            numbers[f"{name}_cosine"] = metrics.pair_cosine(vectors)
+            numbers[f"{name}_spread"] = metrics.relative_spread(vectors)
     if len(sample.rows) < MIN_READS:
         report.doubts.append(f"{len(sample.rows)} reads are too few; give at least {MIN_READS}")
         return report

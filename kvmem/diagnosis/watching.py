@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from kvmem.diagnosis.inputs import as_tensor, finite
+from kvmem.diagnosis.inputs import finite, require_one_form
 from kvmem.diagnosis.report import Finding, Report
 from kvmem.diagnosis.snapshot import diagnose
 from kvmem.diagnosis.writes import MIN_WRITES, write_faults
@@ -38,20 +38,20 @@ class Watcher:
         self.n_reads = self.n_writes = 0
         self._latest: Report | None = None
         self._window: list[Tensor] = []
+        self._gathered = 0  # rows in the window
         self._slots: deque[int] = deque(maxlen=KEPT_WRITES)
         self._payloads: deque[Tensor] = deque(maxlen=KEPT_PAYLOADS)
         self._handles: list[RemovableHandle] = []
         self._waiting: dict[str, RemovableHandle] = {}  # parameters without a nonzero gradient yet
         self._gradient_norms: dict[str, float] = {}
         self._dead_terms: set[str] = set()
-        self._trained = self._probing = False
+        self._trained = False
 
     def __enter__(self) -> Self:
         if isinstance(self.module, SlotMemory):
             self._handles.append(self.module.on_scores.register_forward_hook(lambda _, seen, __: self._read(*seen[1:])))
             if isinstance(on_write := getattr(self.module, "on_write", None), nn.Module):
-                hook = on_write.register_forward_hook(lambda _, seen, __: self.record_write(seen[0][0], seen[1][0]))
-                self._handles.append(hook)
+                self._handles.append(on_write.register_forward_hook(self._written))
         if self.scores is not None:
             self._handles.append(self.scores.register_forward_hook(self._scored))
         for name, parameter in self.module.named_parameters():
@@ -74,26 +74,33 @@ class Watcher:
         return hook
 
     def _scored(self, _: nn.Module, __: Any, output: Any) -> None:
-        self._read(output[0] if isinstance(output, tuple) else output)
+        self._read(output[0] if isinstance(output, tuple) else output, copy=True)
+
+    def _written(self, _: nn.Module, seen: tuple[Tensor, Tensor], __: Any) -> None:
+        """Of several banks, follow the first."""
+        self.n_writes += 1
+        self._slots.append(seen[0].tolist()[0])
+        self._payloads.append(seen[1][0])
 
     def record(self, queries: Any = None, keys: Any = None, *, scores: Any = None) -> None:
         """Note one read of your own module, as `diagnose` takes it."""
-        if (queries is None) != (keys is None) or (queries is None) == (scores is None):
-            raise ValueError("give either queries and keys, or scores")
-        self._read(
-            torch.as_tensor(scores if queries is None else queries), None if keys is None else torch.as_tensor(keys)
-        )
+        require_one_form(queries, keys, scores)
+        self._read(*map(torch.as_tensor, [scores] if queries is None else [queries, keys]), copy=True)
 
-    def _read(self, rows: Tensor, keys: Tensor | None = None) -> None:
+    def _read(self, rows: Tensor, keys: Tensor | None = None, *, copy: bool = False) -> None:
+        """`copy` is for a user's tensors, which may be overwritten before the check."""
         self.n_reads += 1
         if not self.every or not (self._window or (self.n_reads - 1) % self.every == 0):
             return
         if keys is not None and keys.ndim == 3:  # of several banks, follow the first
             rows, keys = rows[0], keys[0]
-        rows = rows.detach().reshape(-1, rows.shape[-1])
-        self._window.append(rows[:: max(len(rows) // (4 * WINDOW), 1)].clone())
-        if sum(map(len, self._window)) >= WINDOW:
-            gathered, self._window = torch.cat(self._window), []
+        rows = rows.detach() if rows.ndim == 2 else rows.detach().reshape(-1, rows.shape[-1])
+        if (count := rows.shape[0]) >= 8 * WINDOW:
+            rows = rows[:: count // (4 * WINDOW)]
+        self._window.append(rows.clone() if copy else rows)
+        self._gathered += count
+        if self._gathered >= WINDOW:
+            gathered, self._window, self._gathered = torch.cat(self._window), [], 0
             reads = {"scores": gathered} if keys is None else {"queries": gathered, "keys": keys}
             try:
                 self.check(self.n_reads, **reads)
@@ -139,18 +146,13 @@ class Watcher:
 
     def report(self) -> Report:
         """The faults of writes and gradients over the whole run, and of addressing at the last check."""
-        latest = self._latest or Report(
-            [], {}, ["addressing: too few reads were seen"] * (self.n_reads > 0 or not self.n_writes)
-        )
+        only_written = self.n_writes and not self.n_reads
+        latest = self._latest or Report([], {}, [] if only_written else ["addressing: too few reads were seen"])
         findings, doubts, series = list(latest.findings), list(latest.doubts), dict(latest.series)
         if self.expects_writes and not self.n_writes:
             findings.append(Finding("no_writes", "writes", 0, "over 0"))
         elif self.n_writes >= MIN_WRITES:
-            payloads = (
-                finite("payload", as_tensor("payload", torch.stack(list(self._payloads))))
-                if len(self._payloads) > 1
-                else None
-            )
+            payloads = finite("payload", torch.stack(list(self._payloads))) if len(self._payloads) > 1 else None
             findings += write_faults(torch.tensor(self._slots), payloads)
             series |= {"writes": list(self._slots)} | ({} if payloads is None else {"payloads": payloads[-12:]})
         elif self.n_writes:

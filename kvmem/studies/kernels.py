@@ -39,6 +39,7 @@ _ENVIRONMENT = {
     "PYDEVD_DISABLE_FILE_VALIDATION": "1",
     "MALLOC_MMAP_THRESHOLD_": str(2**25),  # with the next, stops glibc handing memory back between training steps
     "MALLOC_TRIM_THRESHOLD_": str(2**28),
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # huge pages, since every step walks all the weights
     "TOKENIZERS_PARALLELISM": "false",
     "MPLBACKEND": "module://matplotlib_inline.backend_inline",
 }

@@ -1,3 +1,4 @@
+import copy
 from dataclasses import replace
 
 import numpy as np
@@ -51,6 +52,25 @@ def test_every_arm_trains_repeatably_and_probing_leaves_it_alone(arm, settings):
             trainer.train(until=3)
         results.append(measure(agent, held_out_states(agent, worlds, 3, 64)))
     assert results[0] == results[1] and np.isfinite(list(results[0].values())).all()
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_the_predictors_learning_reaches_the_memory_only_when_untied(tied):
+    worlds, design = make_worlds(), kvmem.MemoryDesign(tied=tied)
+    learning = Trainer(build_agent(worlds[0], 0, design=design, sd016_writepath_mode="both", **SMALL), worlds, 0, 1)
+    frozen = copy.deepcopy(learning)
+    frozen.agent.predictor.requires_grad_(False)
+    results = []
+    for trainer in (learning, frozen):
+        trainer.train(until=3, sleep=True)
+        results.append(measure(trainer.agent, held_out_states(trainer.agent, worlds, 0, 64)))
+    assert (results[0] == results[1]) == tied
+
+
+def test_the_first_state_gives_the_encoder_no_huge_gradient():
+    agent = kvmem.Agent()
+    agent.cue_outputs(agent.sense(HazardWorld().reset(seed=0)[0]))[0].sum().backward()
+    assert 0 < agent.encoder.world[0].weight.grad.norm() < 100
 
 
 @pytest.mark.parametrize("env", ["MiniGrid-LavaGapS7-v0", "CartPole-v1", "FrozenLake-v1"])
