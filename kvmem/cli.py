@@ -3,6 +3,7 @@
 import argparse
 import sys
 from pathlib import Path
+from typing import Any
 
 from kvmem.studies.plan import make_plans
 from kvmem.studies.study import BUILT_IN, Refusal, find
@@ -26,26 +27,19 @@ def _parser() -> argparse.ArgumentParser:
     listing.add_argument("studies", nargs="*", metavar="STUDY", default=["all"])
     run = commands.add_parser("run", help="run studies into HTML reports; the same command resumes them")
     run.add_argument("studies", nargs="+", metavar="STUDY", help="a study's name, all, or a notebook's path")
-    many = {"action": "append", "default": []}
-    for flag, metavar, text, options in [
-        ("--arm", "NAME", "an arm, or all (repeatable)", many),
-        ("--seed", "N", "a seed (repeatable)", many | {"type": int}),
-        ("--set", "NAME=VALUE", "a parameter for every run (repeatable)", many),
-        ("--sweep", "NAME=A,B,C", "a parameter to vary (repeatable)", many),
-        (
-            "--out",
-            "DIR",
-            "where reports go (default: reports/latest)",
-            {"type": Path, "default": Path("reports/latest")},
-        ),
-        ("--jobs", "N", "most runs at a time (default: as cores and memory allow)", {"type": _count}),
-        ("--time", "MINUTES", "time limit of a run (default: none; on SLURM, 120)", {"type": _positive, "default": 0}),
-        ("--cluster", "slurm", "send the runs as a job array", {"choices": ["slurm"]}),
-        ("--partition", "NAME", "SLURM partition", {}),
-        ("--gpus", "N", "SLURM GPUs a run", {"type": int, "default": 0}),
-    ]:
-        run.add_argument(flag, metavar=metavar, help=text, **options)  # type: ignore[arg-type]
-    run.add_argument("--force", action="store_true", help="run finished runs again, keeping the old ones aside")
+    many: dict[str, Any] = {"action": "append", "default": []}
+    option = run.add_argument
+    option("--arm", metavar="NAME", help="an arm, or all (repeatable)", **many)
+    option("--seed", metavar="N", type=int, help="a seed (repeatable)", **many)
+    option("--set", metavar="NAME=VALUE", help="a parameter for every run (repeatable)", **many)
+    option("--sweep", metavar="NAME=A,B,C", help="a parameter to vary (repeatable)", **many)
+    option("--out", metavar="DIR", type=Path, default="reports/latest", help="where reports go (default: %(default)s)")
+    option("--jobs", metavar="N", type=_count, help="most runs at a time (default: as cores and memory allow)")
+    option("--time", metavar="MINUTES", type=_positive, default=0, help="a run's limit (default: none; on SLURM, 120)")
+    option("--cluster", choices=["slurm"], help="send the runs as a job array")
+    option("--partition", metavar="NAME", help="SLURM partition")
+    option("--gpus", metavar="N", type=int, default=0, help="SLURM GPUs a run")
+    option("--force", action="store_true", help="run finished runs again, keeping the old ones aside")
     return parser
 
 
@@ -56,7 +50,8 @@ def _main(args: argparse.Namespace) -> int:
         for study in studies:
             others = [arm for arm in study.arms if arm not in study.default_arms]
             print(f"{study.name}: {study.title}\n  arms:       {', '.join(study.default_arms)}")
-            print(f"  on request: {', '.join(others)}\n" * bool(others), end="")
+            if others:
+                print(f"  on request: {', '.join(others)}")
             print(f"  seeds:      {', '.join(map(str, study.seeds))}")
             print(f"  parameters: {', '.join(f'{name}={value!r}' for name, value in study.defaults.items())}\n")
         return 0

@@ -64,9 +64,8 @@ def dots(
     runs: pd.DataFrame, metrics: Sequence[str], palette: Mapping[str, Any], lines: Mapping[str, Reference] | None = None
 ) -> None:
     """A panel a metric, a dot a seed, and a bar at each arm's mean."""
-    with figure(
-        len(metrics), 2 if len(metrics) == 4 else 3, (3.9 if len(metrics) % 3 == 0 or len(metrics) > 4 else 5.5, 3.3)
-    ) as panels:
+    columns, width = (2, 5.5) if len(metrics) in (1, 2, 4) else (3, 3.9)
+    with figure(len(metrics), columns, (width, 3.3)) as panels:
         for axes, metric in zip(panels, metrics, strict=True):
             for at, (arm, own) in enumerate(runs.groupby("arm", sort=False)[metric]):
                 offsets = np.linspace(-0.25, 0.25, len(own) + 2)[1:-1]
@@ -76,12 +75,15 @@ def dots(
             slant: dict[str, Any] = {"rotation": 40, "ha": "right"} if sum(map(len, arms)) > 24 else {}
             axes.set_xticks(range(len(arms)), arms, **slant)
             axes.set(xlabel="arm", ylabel=metric)
+            line = (lines or {}).get(metric)
             if runs[metric].min() > 1e-3 and runs[metric].max() > 100 * max(runs[metric].min(), 0.1):
                 log_scale(axes)
             elif runs[metric].max() - runs[metric].min() < 1e-3 * abs(middle := runs[metric].mean()):
-                axes.set_ylim(*sorted([0, 1.15 * middle]))  # zooming in would make rounding look like an effect
-            if lines and metric in lines:
-                reference(axes, *lines[metric])
+                # Zooming in would make rounding look like an effect.
+                ends = [0, 1.15 * middle, 1.15 * line[1] if line else 0]
+                axes.set_ylim(min(ends), max(ends))
+            if line:
+                reference(axes, *line)
 
 
 def curves(
@@ -95,20 +97,16 @@ def curves(
     """A panel a metric, a line through each arm's means, and a dot a seed."""
     with figure(len(metrics), size=(4.0 if len(metrics) > 1 else 6.0, 3.3)) as panels:
         for axes, metric in zip(panels, metrics, strict=True):
+            drawn = {}
             for arm, own in table.groupby("arm", sort=False):
                 means = own.groupby(x)[metric].mean()
-                axes.plot(means.index, means, color=palette[str(arm)], label=arm)
+                (drawn[str(arm)],) = axes.plot(means.index, means, color=palette[str(arm)])
                 axes.plot(own[x], own[metric], ".", markersize=4, color=palette[str(arm)], alpha=0.45)
             axes.set(xlabel=x, ylabel=metric, title=title)
             if lines and metric in lines:
                 reference(axes, *lines[metric])
-        if table.arm.nunique() > 1:
-            panels[0].figure.legend(
-                panels[0].lines[: 2 * (arms := table.arm.nunique()) : 2],
-                table.arm.unique(),
-                loc="outside upper center",
-                ncols=min(arms, 5),
-            )
+        if len(drawn) > 1:
+            axes.figure.legend(drawn.values(), drawn, loc="outside upper center", ncols=min(len(drawn), 5))
 
 
 def heat_map(axes: Axes, counts: Any, rows: str, columns: str, title: str = "") -> None:
@@ -155,6 +153,7 @@ def _bars(axes: Axes, heights: Mapping[str, float], label: str) -> None:
     axes.barh(list(heights), list(heights.values()))
     axes.set(xlabel=label)
     axes.locator_params("x", nbins=3)
+    axes.xaxis.set_major_formatter("{x:.2g}")  # a shared exponent would be printed over the label
 
 
 PANELS: dict[str, Callable[[Axes, Any], None]] = {

@@ -39,9 +39,9 @@ def recommend(runs: pd.DataFrame, modes: dict[str, str]) -> tuple[str | None, st
         return "higher" in readings and "lower" not in readings
 
     best = [mode for mode, arm in passing.items() if not any(beats(other, arm) for other in passing.values())]
+    if len(passing) == 1:
+        return best[0], "it alone passes"
     if len(best) == 1:
-        return best[0], "it alone passes" if len(
-            passing
-        ) == 1 else "it leads on diversity or sleep delta, and trails on neither"
+        return best[0], "it leads on diversity or sleep delta, and trails on neither"
     tied = best or list(passing)
     return min(tied, key=["train_only", "sense_only", "both"].index), f"{' and '.join(tied)} are indistinguishable"

@@ -51,6 +51,13 @@ def _code(study: Study) -> list[Any]:
     return [text, *map(_contents, beside + package)]
 
 
+def _in_a_name(text: str) -> str:
+    """The text itself if a folder can be called that; otherwise its end, and a digest to keep values apart."""
+    if SAFE_NAME.fullmatch(f"_{text}"):
+        return text
+    return re.sub(r"[^0-9A-Za-z]+", "_", text)[-24:] + _digest(text)[:6]
+
+
 @dataclass(frozen=True)
 class Job:
     """One arm, seed and point of the sweep."""
@@ -69,17 +76,8 @@ class Job:
 
     @property
     def name(self) -> str:
-        def safe(value: Any) -> str:
-            text = str(value)
-            return (
-                text
-                if SAFE_NAME.fullmatch(f"_{text}")
-                else f"{re.sub(r'[^0-9A-Za-z]+', '_', text)[-24:]}{_digest(text)[:6]}"
-            )
-
-        return "-".join(
-            [f"{self.arm}-seed{self.seed}", *(f"{name}={safe(value)}" for name, value in self.swept.items())]
-        )
+        swept = [f"{name}={_in_a_name(str(value))}" for name, value in self.swept.items()]
+        return "-".join([f"{self.arm}-seed{self.seed}", *swept])
 
 
 @dataclass

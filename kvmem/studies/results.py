@@ -15,11 +15,8 @@ FIRST = ["study", "arm", "seed", "status", "error", "seconds", "quick", "verdict
 
 def _row(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     state, path = state_of(folder), folder / "result.json"
-    row = {
-        "study": folder.resolve().parents[1].name if state else None,
-        "arm": state.get("arm"),
-        "seed": state.get("seed"),
-    }
+    row = {"study": folder.resolve().parents[1].name if state else None}
+    row |= {"arm": state.get("arm"), "seed": state.get("seed")}
     row |= {"status": state.get("status", "finished"), "error": state.get("error", ""), "folder": str(folder)}
     if row["status"] != "finished" or not path.exists():
         return state["swept"] | row | {"status": "failed" if row["status"] == "failed" else "unfinished"}, {}
@@ -34,13 +31,7 @@ def read_runs(folder: str | PathLike) -> tuple[pd.DataFrame, list[str]]:
     """The table, and which of its columns are metrics."""
     folder = Path(folder)
     marks = (path for depth in ("", "*/", "runs/*/", "*/runs/*/") for path in folder.glob(f"{depth}r*.json"))
-    runs = sorted(
-        {
-            path.parent
-            for path in marks
-            if path.name == "result.json" or path.name == "run.json" and state_of(path.parent)
-        }
-    )
+    runs = sorted({path.parent for path in marks if path.name == "result.json" or state_of(path.parent)})
     if not runs:
         raise FileNotFoundError(f"there are no runs in {folder}")
     rows, metrics = zip(*map(_row, runs), strict=True)

@@ -32,9 +32,11 @@ class Difference:
     def reading(self) -> str:
         if self.low > 0 or self.high < 0:
             return "higher" if self.low > 0 else "lower"
-        return "indistinguishable" if self.seeds >= ENOUGH_SEEDS else "too few seeds to tell"
+        return "indistinguishable" if self.seeds >= ENOUGH_SEEDS or self.low == self.high else "too few seeds to tell"
 
     def __str__(self) -> str:
+        if self.low == self.high == 0:
+            return "0 on every seed"
         interval = f"95% interval {self.low:+.3g} to {self.high:+.3g}, " if self.seeds >= MIN_SEEDS else ""
         return f"{self.mean:+.3g} ({interval}{self.reading})"
 

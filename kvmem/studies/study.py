@@ -81,10 +81,9 @@ class Study:
             raise Refusal(f'{path.name} needs a cell tagged "parameters" that sets seed (and arm, if it has arms)')
         arm, seed = defaults.pop("arm", "default"), defaults.pop("seed")
         arms = list(declared.get("ARMS", [arm]))
-        if bad := [
-            name for name in arms if not isinstance(name, str) or not SAFE_NAME.fullmatch(name) or name == "all"
-        ]:
-            raise Refusal(f"{path.name}: {bad[0]!r} cannot name an arm; use letters, digits and _ . + -")
+        for name in arms:
+            if not isinstance(name, str) or not SAFE_NAME.fullmatch(name) or name == "all":
+                raise Refusal(f"{path.name}: {name!r} cannot name an arm; use letters, digits and _ . + -")
         for name in (default_arms := declared.get("DEFAULT_ARMS", arms)):
             choose("arm in DEFAULT_ARMS", name, arms)
         heading = re.search(r"^(?:# )?# (.+)", cells[0][1], re.MULTILINE)

@@ -95,6 +95,7 @@ def sweep(plan: Plan, out: Path, at_once: int | None, minutes: float, redo: bool
         if slurm and jobs:
             tasks |= slurm.submit(jobs, home, minutes)
         left = len([job for job in plan.jobs if job.name in tasks] if slurm else jobs)
+        at_once = at_once or plan.study.declared.get("JOBS")
         ended: Any = cluster.completions(plan.jobs, tasks, home) if slurm else _local(jobs, home, at_once, minutes)
         failures, total = 0, len(plan.jobs)
         with closing(ended):

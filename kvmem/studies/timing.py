@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import psutil
@@ -13,7 +13,7 @@ import torch
 @dataclass
 class Cost:
     seconds: float = 0.0
-    peak_mb: float = 0.0  # resident memory of the whole process
+    peak_mb: float = 0.0  # resident memory of a whole process
 
 
 def _now() -> float:
@@ -23,13 +23,18 @@ def _now() -> float:
 
 
 @contextmanager
-def measured() -> Iterator[Cost]:
-    """The cost is filled in when the block ends. Memory is sampled 20 times a second."""
-    cost, done, process = Cost(), threading.Event(), psutil.Process()
+def measured(children: bool = False) -> Iterator[Cost]:
+    """The cost is filled in when the block ends. Memory is sampled 20 times a second: ours, or the largest child's."""
+    done, process = threading.Event(), psutil.Process()
+    cost = Cost(peak_mb=0 if children else process.memory_info().rss / 2**20)  # the block may end before a sample
 
     def sample() -> None:
         while True:
-            cost.peak_mb = max(cost.peak_mb, process.memory_info().rss / 2**20)
+            for each in process.children(recursive=True) if children else [process]:
+                # A child that has only just been forked is still a copy of this process.
+                with suppress(psutil.Error):
+                    if not children or each.cmdline() != process.cmdline():
+                        cost.peak_mb = max(cost.peak_mb, each.memory_info().rss / 2**20)
             if done.wait(0.05):
                 return
 

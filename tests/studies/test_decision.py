@@ -53,3 +53,8 @@ def test_intervals_are_paired_and_admit_too_few_seeds():
     assert (difference.low, difference.high) == pytest.approx(tuple(stats.ttest_rel(*sides).confidence_interval()))
     assert difference.reading == "higher" and paired(table, "slot_diversity", "A2", "A0").reading == "indistinguishable"
     assert paired(table[table.seed < 2], "slot_diversity", "A1", "A0").reading == "too few seeds to tell"
+
+
+def test_arms_that_agree_exactly_need_no_more_seeds():
+    same = paired(runs().query("seed < 3"), "slot_diversity", "A0", "A0")
+    assert (same.reading, str(same)) == ("indistinguishable", "0 on every seed")

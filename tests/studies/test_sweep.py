@@ -57,6 +57,16 @@ def test_failures_are_isolated_and_keep_their_partial_notebooks(command, home):
     assert "6 of 8 runs failed" in summary and "<b>boom" not in summary
 
 
+def test_a_study_can_ask_for_one_run_at_a_time(command, home, tmp_path):
+    notebook = tmp_path / "mine.py"
+    text = notebook.read_text().replace("SEEDS =", "JOBS = 1\nSEEDS =").replace("metrics = {", "metrics = times | {")
+    timed = 'times = {"start": time.time(), "end": time.sleep(2) or time.time()}\n'
+    notebook.write_text(text.replace("metrics =", timed + "metrics ="))
+    assert command().returncode == 0
+    runs = kvmem.load_results(home)
+    assert runs.start.max() > runs.end.min()
+
+
 @pytest.mark.parametrize("blow", [signal.SIGINT, signal.SIGKILL])
 def test_a_killed_sweep_leaves_no_kernel_and_resumes(command, home, tmp_path, blow):
     words = ["--arm", "low", "--arm", "hangs", "--jobs", "1"]
