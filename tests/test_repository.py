@@ -55,3 +55,8 @@ def test_the_readmes_code_runs(tmp_path, monkeypatch, capsys):
         exec(block, {})
         promised, printed = re.findall(r"# → (.+)", block), capsys.readouterr().out
         assert promised and all(line in printed for line in promised), printed
+
+
+def test_a_result_of_the_first_release_still_opens():
+    (run,) = kvmem.load_results(ROOT / "tests" / "released").itertuples()
+    assert (run.study, run.arm, run.seed, run.status, run.n_writes) == ("418d", "R2", 42, "finished", 1348)

@@ -1,5 +1,7 @@
 """What only trained weights can show. These download the default model."""
 
+from pathlib import Path
+
 import pytest
 
 import kvmem
@@ -60,3 +62,10 @@ def test_near_misses_get_the_bare_model(memory):
     with memory.disabled():
         bare = generate(memory.model, memory.tokenizer, prompts, 3)
     assert generate(memory.model, memory.tokenizer, prompts, 3) == bare
+
+
+def test_a_memory_saved_by_the_first_release_still_answers():
+    model, tokenizer = load_model("HuggingFaceTB/SmolLM2-135M")
+    loaded = kvmem.load(Path(__file__).parents[1] / "released" / "memory", model, tokenizer)
+    assert ask(model, tokenizer, ["Who maintains Quillon?"], ["Inés Müller"])[1] == [True]
+    assert "forgotten" in loaded.explain("Where is Tarn?").reason
