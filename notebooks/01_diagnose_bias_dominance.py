@@ -46,7 +46,8 @@ run = kvmem.Run(globals())
 # ## The symptoms
 #
 # A random walker learns to predict a grid world. Its memory is the drafted one and is never written, so only gradients
-# move the slots. We measure it on held-out states before training and after each phase.
+# move the slots. We measure it on held-out states before training, after phase P0 (prediction and terrain losses)
+# and after P1 (an action loss too). `published` is the original project's run (REE, Daniel Golden, Latent Fields).
 
 # %%
 worlds = make_worlds()
@@ -93,9 +94,7 @@ def attention(bias):
 change = max((attention(bias) - attention(0)).abs().max().item() for bias in (own_bias, huge_bias))
 gradient = torch.autograd.grad(attention(huge_bias)[:, 0].sum(), huge_bias)[0].abs().max().item()
 assert change < 1e-12 and gradient < 1e-12
-say(
-    f"No attention weight moves by more than {change:.0e}, and the bias's gradient is at most {gradient:.0e}: rounding."
-)
+say(f"No weight moves by more than {change:.0e}, and the bias's gradient is at most {gradient:.0e}: rounding.")
 
 # %% [markdown]
 # ## What does move attention
@@ -129,10 +128,11 @@ for name, repair in changes.items():
 effects = pd.DataFrame(effects).T
 run.save_table("effects", effects.reset_index(names="change"))
 
-with plots.figure(2, size=(4.6, 3.4)) as panels:
-    for axes, column, line in zip(panels, effects, [("uniform", math.log(16)), ("all", 16)], strict=True):
-        effects[column].plot.bar(ax=axes, ylabel=column, rot=30)
-        plots.reference(axes, *line)
+with plots.figure(2, size=(5, 2.8)) as panels:
+    lines = [("uniform", math.log(16)), ("all", 16)]
+    for axes, column, (label, value) in zip(panels, effects, lines, strict=True):
+        effects[column][::-1].plot.barh(ax=axes, xlabel=f"{column}; dashed: {label}")
+        axes.axvline(value, color="0.4", linestyle="--", linewidth=1)
 
 # %% [markdown]
 # ## Diagnosis
@@ -140,6 +140,9 @@ with plots.figure(2, size=(4.6, 3.4)) as panels:
 # %%
 watcher.check(trainer.ticks, **cue_reads(agent, states))
 watcher.report()
+
+# %% [markdown]
+# ## Result
 
 # %%
 last, repaired = stages["after P1"], effects.iloc[-1]

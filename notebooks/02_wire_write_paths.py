@@ -99,6 +99,7 @@ with plots.figure(4, columns=2, size=(5, 2.6)) as panels:
         }
         panels[column].scatter(log.tick, log.slot, 6)
         panels[column].set(title=name, xlabel="tick", ylabel="slot written", xlim=(0, ticks), ylim=(-1, 16))
+        panels[column].locator_params("y", integer=True)
         panels[column + 2].set(xlabel="component", ylabel="stored value (12 writes)")
         if len(log):
             payloads = torch.stack(list(log.payload))
@@ -115,6 +116,9 @@ designs["drafted"][2]
 
 # %%
 designs["repaired"][2]
+
+# %% [markdown]
+# ## Result
 
 # %%
 verdict = f"Mode {run.settings['sd016_writepath_mode']} makes {metrics['writes_per_tick']:.1f} waking writes a tick."

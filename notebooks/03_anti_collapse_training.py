@@ -4,7 +4,8 @@
 # A memory of 128 slots sits in one layer of a frozen language model and learns 24 invented facts in two wordings each.
 # In the specification's experiment 005 (`baseline`) its addresses collapse. Experiment 006 (`recipe`) answers with a
 # nonzero readout, a falling temperature and a utilisation loss. Arm `addressed` instead trains the addresses
-# themselves, and keeps one slot silent for all other text. The architecture is the same in every arm.
+# first, on noisy states, to send each fact to its own slot and ordinary text to a silent one; the answers then train
+# only what the slots hold. The architecture is the same in every arm.
 #
 # **Prediction.** The baseline will use a few slots and the recipe more, yet neither will put facts in slots, and both
 # will ruin ordinary text, because a softmax always reads something.
@@ -104,7 +105,7 @@ show(pd.DataFrame([norms], index=["gradient norm"]))
 #
 # A probe reads the last prompt token of each training prompt at τ = 1. The watcher is the early-collapse gate: it notes
 # when one slot has taken over for four probes running, and with `stop_on_collapse` it ends the run there. Fewer would
-# stop `addressed`, whose reads all start in one slot.
+# stop runs that pass through one slot and leave it again. `addressed` trains its addresses within epoch 1.
 
 # %%
 last_epoch = run.size(epochs, 2)
@@ -158,6 +159,9 @@ report = watcher.report()
 run.save_table("findings", pd.DataFrame({"code": report.codes or [report.status]}))
 report
 
+# %% [markdown]
+# ## Result
+
 # %%
 final = access_records(reads)
 metrics = {
@@ -176,10 +180,9 @@ metrics = {
     "epochs_trained": trainer.epochs,
     "seconds_per_epoch": seconds / trainer.epochs,
 }
+collapse = f" Collapse set in at epoch {watcher.collapsed_at}." if watcher.collapsed_at else ""
 run.finish(
     metrics,
     f"Arm {arm} recalls {metrics['recall']:.0%} of its prompts and {metrics['paraphrase']:.0%} of unseen wordings, "
-    f"from {metrics['slots_used']} of 128 slots for {len(facts)} facts. Perplexity ratio: {ratio:.4g}."
-    + f" Collapse set in at epoch {watcher.collapsed_at}."
-    * bool(watcher.collapsed_at),
+    f"from {metrics['slots_used']} of 128 slots for {len(facts)} facts. Perplexity ratio: {ratio:.3f}.{collapse}",
 )

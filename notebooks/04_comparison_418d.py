@@ -45,27 +45,37 @@ num_slots = 16
 # %%
 import copy
 import time
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import pandas as pd
 
 import kvmem
 from kvmem.agent.testbed import SLEEP_EVERY, Trainer, build_agent, cue_reads, held_out_states, measure
 from kvmem.agent.worlds import make_worlds
-from kvmem.studies.run import show
+from kvmem.studies.run import say, show
 
 run = kvmem.Run(globals())
 
 # %% [markdown]
 # ## Build
 #
-# One class serves every arm: a design is a set of switches.
+# One class serves every arm: a design is a set of switches. To add an arm, add an entry with these fields to `ARMS`
+# above, and run `kvmem run 418d --arm NAME --arm R2`.
+
 
 # %%
-settings, worlds = run.settings, make_worlds(env)
-design = replace(kvmem.DRAFTED if settings.get("drafted") else kvmem.MemoryDesign(), **settings.get("change", {}))
-agent = build_agent(worlds[0], seed, design=design, num_slots=num_slots, sd016_writepath_mode=settings["mode"])
-awake = Trainer(agent, worlds, seed, run.size(p0_episodes, 10), settings.get("orthogonality", 0.0))
+@dataclass
+class Arm:
+    mode: str
+    drafted: bool = False
+    change: dict = field(default_factory=dict)  # fields of MemoryDesign
+    orthogonality: float = 0.0  # weight of that loss
+
+
+settings, worlds = Arm(**run.settings), make_worlds(env)
+design = replace(kvmem.DRAFTED if settings.drafted else kvmem.MemoryDesign(), **settings.change)
+agent = build_agent(worlds[0], seed, design=design, num_slots=num_slots, sd016_writepath_mode=settings.mode)
+awake = Trainer(agent, worlds, seed, run.size(p0_episodes, 10), settings.orthogonality)
 episodes = run.size(p0_episodes + p1_episodes, 12)
 design
 
@@ -73,16 +83,19 @@ design
 # ## Train, without sleep and with it
 #
 # The two conditions are one agent until the first sleep, after ten episodes. From there they meet the same worlds and
-# take the same random actions, so sleep is all that differs.
+# take the same random actions, so sleep is all that differs. In a tied design the predictor's gradient reaches
+# neither the encoder nor the memory, so the sleeper's predictor need not go on learning; no metric changes.
 
 # %%
 started = time.perf_counter()
 awake.train(until=min(SLEEP_EVERY, episodes))
 sleeper = copy.deepcopy(awake)
+sleeper.agent.predictor.requires_grad_(not design.tied)
 with kvmem.watch(agent.context_memory) as watcher:
     awake.train(until=episodes)
 ms_per_tick = 1000 * (time.perf_counter() - started) / awake.ticks
 sleeper.train(until=episodes, sleep=True)
+say(f"{awake.ticks:,} ticks made {agent.n_writes:,} waking writes; sleep added {sleeper.agent.n_sleep_writes}.")
 
 # %% [markdown]
 # ## Probe
@@ -95,7 +108,7 @@ sleeper.train(until=episodes, sleep=True)
 states = held_out_states(agent, worlds, seed)
 without = measure(agent, states)
 with_sleep = measure(sleeper.agent, held_out_states(sleeper.agent, worlds, seed))
-assert (without["n_writes"] > 0) == (settings["mode"] != "off")
+assert (without["n_writes"] > 0) == (settings.mode != "off")
 show(pd.DataFrame({"without sleep": without, "with sleep": with_sleep}))
 
 # %% [markdown]
@@ -108,6 +121,9 @@ watcher.check(awake.ticks, **cue_reads(agent, states))
 report = watcher.report()
 run.save_table("findings", pd.DataFrame({"code": report.codes or [report.status]}))
 report
+
+# %% [markdown]
+# ## Result
 
 # %%
 run.finish(

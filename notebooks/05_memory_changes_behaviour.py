@@ -38,6 +38,7 @@ chunk = 4  # ticks an update, and so the span of the GRU's backpropagation
 
 # %%
 from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
 
 import pandas as pd
@@ -58,31 +59,42 @@ run = kvmem.Run(globals())
 # The agent, its `sense()` hook and its memory are those of study 418d. It lives 32 lives side by side, each with its
 # own slots. The predictor is small here, because only hook B1 needs it.
 
+
 # %%
-settings = run.settings
-make_world = partial(CuedWorld, contexts, oracle=settings.get("oracle", False))
+@dataclass
+class Arm:
+    mode: str
+    oracle: bool = False
+    scrambled: bool = False
+    recurrent: int = 0  # the GRU's width
+    crowded: bool = False
+    sleep_every: int = 0  # ticks
+
+
+settings = Arm(**run.settings)
+make_world = partial(CuedWorld, contexts, oracle=settings.oracle)
 agent = build_agent(
     make_world(),
     seed,
-    sd016_writepath_mode=settings["mode"],
-    num_slots=contexts if settings.get("crowded") else num_slots,
-    recurrent=settings.get("recurrent", 0),
+    sd016_writepath_mode=settings.mode,
+    num_slots=contexts if settings.crowded else num_slots,
+    recurrent=settings.recurrent,
     lives=32,
     memory_dim=64,
     horizon=2,
     predictor_hidden=16,
     predictor_layers=1,
 )
-lives = Lives(agent, make_world, seed, settings.get("sleep_every", 0))
+lives = Lives(agent, make_world, seed, settings.sleep_every)
 
 # %% [markdown]
 # ## Learn a policy, then live new lives
 #
-# Q-learning trains the policy. Then the weights are fixed, and the agent acts greedily in 64
-# lives that it has never met, starting each with an empty memory.
+# Q-learning trains the policy. Then the weights are fixed, and the agent acts greedily in 64 lives that it has
+# never met, starting each with an empty memory.
 
 # %%
-with scrambled(agent.context_memory, seed=seed) if settings.get("scrambled") else nullcontext():
+with scrambled(agent.context_memory, seed=seed) if settings.scrambled else nullcontext():
     curve = pd.DataFrame(lives.train(run.size(generations, 1), rate, chunk))
     rewards = torch.cat([lives.evaluate(batch) for batch in range(2)], 1)
 metrics = outcome(rewards)
@@ -91,8 +103,8 @@ run.save_table("learning", curve)
 run.save_table("life", life)
 
 with plots.figure(2, size=(4.8, 3)) as panels:
-    curve.plot(x="generation", ax=panels[0], title="training, with exploration", ylabel="a tick", ylim=0, marker=".")
-    life.plot(x="tick", ax=panels[1], title="within a new life", ylabel="a tick", ylim=0, marker=".")
+    curve.plot(x="generation", ax=panels[0], title="training, with exploration", ylabel="mean", ylim=0, marker=".")
+    life.plot(x="tick", ax=panels[1], title="within a new life", ylabel="mean", ylim=0, marker=".")
 
 # %% [markdown]
 # ## One life
@@ -128,6 +140,9 @@ with plots.figure(2, size=(5, 3.2)) as (timeline, trail):
 states = torch.stack(list(agent.replay))[:, 0]
 report = kvmem.diagnose(**cue_reads(agent, states), labels=schedule[-len(states) :])
 report
+
+# %% [markdown]
+# ## Result
 
 # %%
 late = outcome(rewards[len(rewards) // 2 :])["harm_per_tick"]

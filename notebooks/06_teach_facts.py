@@ -10,7 +10,11 @@
 
 # %% tags=["study"]
 STUDY = "facts"
-ARMS = {"written": {}, "trained": {"rate": 0.01, "epochs": 30}, "lora": {"rate": 0.002}}
+ARMS = {
+    "written": {"method": "written"},
+    "trained": {"method": "trained", "rate": 0.01, "epochs": 30},
+    "lora": {"method": "lora", "rate": 0.002, "epochs": 40},
+}
 DEFAULT_ARMS = ["written"]
 SEEDS = [0]
 HEADLINE = ["recall", "paraphrase", "unrelated", "same_subject", "perplexity_ratio", "seconds_per_fact"]
@@ -50,6 +54,7 @@ from kvmem.studies.run import say, show
 from kvmem.studies.timing import measured
 
 run = kvmem.Run(globals())
+method = run.settings["method"]
 
 # %% [markdown]
 # ## Before
@@ -60,7 +65,7 @@ run = kvmem.Run(globals())
 
 # %%
 available = kvmem.read_facts(facts or shipped("invented-facts.csv"))
-lesson = available[start:][: run.size(count or None, 4)][: None if arm == "written" else baseline_count]
+lesson = available[start:][: run.size(count or None, 4)][: None if method == "written" else baseline_count]
 if not lesson:
     raise ValueError(f"start is {start}, but there are only {len(available)} facts")
 table = pd.DataFrame(map(asdict, lesson[:: math.ceil(len(lesson) / scored)]))
@@ -84,10 +89,10 @@ say(f"Teaching {len(lesson):,} of {len(available):,} facts in {llm.dtype}, and a
 # %%
 failed = []
 with measured() as cost:
-    if arm == "written":
+    if method == "written":
         memory = kvmem.attach(llm, tokenizer)
         failed = memory.teach((fact.prompt, fact.answer) for fact in lesson).failed
-    elif arm == "trained":
+    elif method == "trained":
         recipe = Recipe(readout_init_std=0.02, addressing=1.0, rate=run.settings["rate"])
         width, slots = llm.config.hidden_size, max(128, len(lesson) + 1)
         memory = kvmem.ExplicitKVMemory(width, slots, readout_init_std=recipe.readout_init_std)
@@ -96,16 +101,19 @@ with measured() as cost:
         trainer = MemoryTrainer(llm, layer, examples, recipe, seed, background(llm, tokenizer, layer))
         for _ in range(run.size(run.settings["epochs"], 1)):
             trainer.epoch()
+    elif method == "lora":
+        llm, _ = train_lora(llm, tokenizer, lesson, run.settings["rate"], epochs=run.size(run.settings["epochs"], 1))
     else:
-        llm, _ = train_lora(llm, tokenizer, lesson, run.settings["rate"], epochs=run.size(40, 1))
-if arm == "written" and run.folder:
+        raise ValueError(f"method is {method!r}; choose written, trained or lora")
+if method == "written" and run.folder:
     memory.save(run.folder / "memory")
     say('The memory is saved beside this report: kvmem.load("memory", model, tokenizer) brings it back.')
 
 # %% [markdown]
 # ## After
 #
-# By free greedy generation. An answer is right when the text is the answer and then ends.
+# By free greedy generation. An answer is right when the text is the answer and then ends; `\n` stands for a line
+# break or the end token.
 
 # %%
 trials = []
@@ -119,17 +127,15 @@ trials = pd.DataFrame(trials, columns=["measure", "prompt", "wanted", "said", "r
 metrics = trials.groupby("measure", sort=False).right.mean().to_dict()
 metrics["perplexity_ratio"] = perplexity(llm, tokenizer, sample, run.size(1024, 128)) / bare_perplexity
 
-show(
-    pd.DataFrame({"prompt": table.prompt, "before": pd.Series(before), "after": trials.said}).head(len(before)),
-    index=False,
-)
+first = pd.DataFrame({"prompt": table.prompt, "before": pd.Series(before), "after": trials.said})
+show(first.head(len(before)), index=False)
 
 # %% [markdown]
 # ## Every miss
 
 # %%
 misses = trials[~trials.right].drop(columns="right")
-if arm == "written":
+if method == "written":
     misses["reason"] = [str(memory.explain(prompt)) for prompt in misses.prompt]
 run.save_table("misses", misses)
 show(misses, index=False) if len(misses) else say("There are none.")
@@ -145,7 +151,7 @@ if failed:
 # reasons to stay silent.
 
 # %%
-if arm == "written" and {"paraphrase", "same_subject"} <= metrics.keys():
+if method == "written" and {"paraphrase", "same_subject"} <= metrics.keys():
     nearest = trials.prompt.map(memory.explain)
     score = nearest.map(lambda found: found.score if found.prompt else -math.inf).groupby(trials.measure)
     trade_off = pd.DataFrame(
@@ -164,18 +170,20 @@ else:
 # %% [markdown]
 # ## Diagnosis
 #
-# For the written memory, of how up to 512 taught and reworded prompts score against the slots, and of the slots'
-# values.
+# `diagnose` gets the slots' values, and their scores for up to 512 taught and reworded prompts.
 
 # %%
-if arm == "written" and len(memory) > 1:
+if method == "written" and len(memory) > 1:
     asked = trials.prompt[trials.measure.isin(["recall", "paraphrase"])]
     report = kvmem.diagnose(**memory.reads(asked[:512]))
-elif arm == "trained":
+elif method == "trained":
     report = kvmem.diagnose(**prefill_reads(memory, examples) | {"labels": None})
 else:
     report = say("There are no slots to compare.")
 report
+
+# %% [markdown]
+# ## Result
 
 # %%
 metrics |= {

@@ -195,7 +195,8 @@ if gallery:
 # ## How often is it right?
 #
 # Generated memories of 4 to 4,096 slots, 8 to 256 wide, with 128 to 4,096 reads and faults from slight to total. The
-# thresholds were set on the cases of seed 0, by the same hand that wrote the generator, so real memories may be harder.
+# thresholds were set on the cases of seed 0. We wrote their generator too, so real memories may be harder.
+# A row is what was planted, and a column is what was named first.
 
 # %%
 if gallery:
@@ -205,16 +206,16 @@ if gallery:
         for index in range(run.size(cases, 5))
         for report in [kvmem.diagnose(**make_case(kind, seed * cases + index))]
     )
-    show(
-        pd.crosstab(outcomes.kind, outcomes["first"])
-        .reindex(FAULTY + HEALTHY)
-        .rename_axis(None)
-        .rename_axis(None, axis=1)
-    )
+    named = pd.crosstab(outcomes.kind, outcomes["first"]).rename_axis(index=None, columns=None)
+    named = named.reindex(FAULTY + HEALTHY, columns=[*FAULTY, "healthy", "inconclusive"], fill_value=0)
+    show(named.rename(columns=lambda code: code.replace("_", " ")))
     many = torch.randn(run.size(10**6, 10**4), 64)
     with measured() as cost:
         kvmem.diagnose(many, torch.randn(128, 64))
     say(f"{len(many):,} queries over 128 slots took {cost.seconds:.1f} s.")
+
+# %% [markdown]
+# ## Result
 
 # %%
 if gallery:

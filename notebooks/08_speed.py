@@ -8,17 +8,19 @@
 STUDY = "speed"
 ARMS = {"tick": {}, "watch": {}, "epoch": {}, "teach": {}, "lora": {}, "large_memory": {}, "sweep": {}, "command": {}}
 SEEDS = [0]
+JOBS = 1  # so that arms do not disturb each other's timings
 HEADLINE = ["targets_met", "targets"]
 FILES = ["facts"]
 CHOICES = {"dtype": ["auto", "float32", "bfloat16"]}
-LEAST = {"threads": 0}
+LEAST = {"most_facts": 10, "threads": 0}
 
 # %% tags=["parameters"]
 arm = "tick"
 seed = 0
 model = "HuggingFaceTB/SmolLM2-135M"
 dtype = "auto"
-facts = ""  # a file of at least 200 facts; empty for generated ones
+facts = ""  # a file of facts; empty for generated ones
+most_facts = 1000  # the larger size of arm teach
 threads = 1
 
 # %%
@@ -34,6 +36,7 @@ from pathlib import Path
 import jupytext
 import pandas as pd
 import torch
+from torch.nn import functional as F
 
 import kvmem
 from kvmem.agent.testbed import Trainer, build_agent
@@ -93,7 +96,8 @@ def time_tick():
 def time_watch():
     for episodes in run.size([2, 20], [1]):
         jobs = [partial(train_agent, episodes, watched=watched) for watched in (True, False)]
-        note("training under watch", f"{episodes} episodes", *alternating(*jobs, rounds=run.size(6, 1)), 1.05)
+        rounds = run.size(6 + 40 // episodes, 1)  # a short loop needs more, to tell 5% from noise
+        note("training under watch", f"{episodes} episodes", *alternating(*jobs, rounds), 1.05)
 
 
 # %% [markdown]
@@ -120,28 +124,22 @@ def time_epoch():
                 inputs = left_padded([example.ids for example in batch], whole.device)
                 answers = left_padded([example.ids[example.first + 1 :] for example in batch], whole.device)
                 labels = answers["input_ids"].masked_fill(answers["attention_mask"] == 0, -100)
-                labels = torch.nn.functional.pad(
-                    labels, (inputs["input_ids"].shape[1] - labels.shape[1], 0), value=-100
-                )
+                labels = F.pad(labels, (inputs["input_ids"].shape[1] - labels.shape[1], 0), value=-100)
                 optimiser.zero_grad()
                 whole(**inputs, labels=labels, use_cache=False).loss.backward()
                 optimiser.step()
 
         costs = alternating(trainer.epoch, as_specified, rounds=2 if count < 100 else 1)
-        note(
-            f"anti-collapse epoch, {llm.dtype}",
-            f"{count} prompts",
-            *costs,
-            1 / 4 if llm.dtype == torch.float32 else 1 / 8,
-        )
+        most = 1 / 4 if llm.dtype == torch.float32 else 1 / 8
+        note(f"anti-collapse epoch, {llm.dtype}", f"{count} prompts", *costs, most)
 
 
 # %% [markdown]
 # ## Teaching
 #
-# `teach`: attaching and teaching, its check by generation included, against one forward pass over the prompts. `lora`:
-# against peft's LoRA, trained until it has the same recall. Study `facts` reports the same ratio for any file, at any
-# size.
+# `teach`: attaching and teaching, its check by generation included, against one forward pass over the prompts; and a
+# fact should cost no more in the larger lesson. `--set most_facts=10000` takes up to an hour. `lora`: against peft's
+# LoRA, trained until it has the same recall.
 
 
 # %%
@@ -153,10 +151,14 @@ def teach(llm, tokenizer, taught):
 
 def time_teach():
     llm, tokenizer = load_model(model, dtype)
-    for taught in map(lesson, run.size([20, 200], [2])):
+    each = {}
+    for taught in map(lesson, run.size([most_facts // 10, most_facts], [2])):
         prompts = [fact.prompt for fact in taught]
         jobs = partial(teach, llm, tokenizer, taught), partial(forward_pass, llm, tokenizer, prompts)
-        note("teaching ÷ a forward pass", f"{len(taught)} facts", *alternating(*jobs, rounds=1), 10)
+        ours, yardstick = alternating(*jobs, rounds=1)
+        note("teaching ÷ a forward pass", f"{len(taught):,} facts", ours, yardstick, 10)
+        each[len(taught)] = replace(ours, seconds=ours.seconds / len(taught))
+    note("teaching, a fact", f"{max(each):,} ÷ {min(each):,} facts", each[max(each)], each[min(each)], 1)
 
 
 def time_lora():
@@ -234,26 +236,27 @@ def time_sweep():
     with tempfile.TemporaryDirectory() as folder:
         notebook, seeds = Path(folder, "empty.ipynb"), range(run.size(12, 1))
         jupytext.write(jupytext.reads(EMPTY, "py:percent"), notebook)
-        with measured() as ours:
+        with measured(children=True) as ours:
             command("kvmem", "run", notebook, "--jobs", 1, "--out", folder, *(f"--seed={seed}" for seed in seeds))
-        with measured() as plain:
+        with measured(children=True) as plain:
             for each in seeds:
-                command(
-                    "papermill", notebook, f"{folder}/{each}.ipynb", "-p", "seed", each, "-k", "python3", "-l", "python"
-                )
-                command("nbconvert", "--to", "html", f"{folder}/{each}.ipynb")
-    note("a sweep's overhead", f"{len(seeds)} runs", Cost(ours.seconds), Cost(plain.seconds), 1 / 3)
+                executed = f"{folder}/{each}.ipynb"
+                command("papermill", notebook, executed, "-p", "seed", each, "-k", "python3", "-l", "python")
+                command("nbconvert", "--to", "html", executed)
+    note("a sweep's overhead", f"{len(seeds)} runs", ours, plain, 1 / 3)
 
 
 def time_command():
     for words in ("--help", "list", "run 418d --set typo=1"):
-        with measured() as cost:
+        with measured(children=True) as cost:
             command("kvmem", *words.split(), check="typo" not in words)
-        note(f"kvmem {words}", "", Cost(cost.seconds), Cost(1), 1)
+        note(f"kvmem {words}", "", cost, Cost(1), 1)
 
 
 # %% [markdown]
 # ## This arm's timings
+#
+# `ratio` is our time ÷ the baseline's, and `target` is the most that it should be.
 
 # %%
 globals()[f"time_{arm}"]()
@@ -261,7 +264,6 @@ table = pd.DataFrame(
     rows, columns=["work", "size", "ours (s)", "baseline (s)", "target", "peak MB", "baseline's peak MB"]
 )
 table.insert(4, "ratio", table["ours (s)"] / table["baseline (s)"])
-table["peak MB"] = table["peak MB"].where(table["peak MB"] > 0)
 run.save_table("timings", table)
 show(table, index=False)
 

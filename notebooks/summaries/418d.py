@@ -15,7 +15,7 @@ import pandas as pd
 from kvmem import plots
 from kvmem.agent.agent import WRITE_MODES
 from kvmem.studies.decision import criteria, recommend
-from kvmem.studies.run import show
+from kvmem.studies.run import say, show
 from kvmem.studies.statistics import Difference, paired
 from kvmem.studies.summary import Summary, targets
 
@@ -46,7 +46,7 @@ plots.dots(runs, list(lines), summary.colours, lines)
 
 # %%
 passed = pd.concat([criteria(runs, modes) for modes in designs.values()])
-show(passed.map({True: "pass", False: "FAIL"}.get))
+show(passed.map({True: "pass", False: "FAIL"}.get)) if len(passed) else say("None of these arms was run.")
 
 # %% [markdown]
 # ## Side by side
@@ -125,7 +125,8 @@ repairs = targets(rows)
 
 # %%
 pairs = [(arm, "A0") for arm in ("A1", "A2", "A3", "A_neg", "A0_orthogonal")] + [("A2_orthogonal", "A2")]
-pairs += [("R2", "R0"), ("R2", "R1"), ("R3", "R1"), *((arm, "R2") for arm in summary.arms if arm.startswith("no_"))]
+pairs += [("R2", "R0"), ("R2", "R1"), ("R3", "R1")]
+pairs += [(arm, "R2") for arm in summary.arms if not any(arm in pair for pair in pairs)]
 summary.differences(pairs, ["attn_entropy_mean", "slot_diversity", "readback_error", "readback_error_fitted"])
 
 # %% [markdown]
@@ -143,4 +144,6 @@ for name, modes in designs.items():
         )
 if len(repairs):
     sentences.append(f"The repaired writing arms meet {repairs.met.sum()} of {len(repairs)} stricter targets.")
+if not sentences:
+    sentences += list(runs.drop_duplicates("arm").verdict)
 summary.verdict(*sentences, "Whether a mode helps the agent act is the question of study cued-world.")

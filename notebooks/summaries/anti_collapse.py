@@ -85,7 +85,7 @@ summary.every_run()
 summary.verdict(
     *(
         f"{arm}: recall {row.recall:.2f}, unseen wording {row.paraphrase:.2f}, slots used {row.slots_used:.3g}, "
-        f"perplexity × {row.perplexity_ratio:.4g}."
+        f"perplexity × {row.perplexity_ratio:#.4g}."
         for arm, row in means.iterrows()
         if not arm.startswith("no_") or len(means) < 4
     ),

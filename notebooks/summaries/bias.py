@@ -54,7 +54,7 @@ summary.every_run()
 innocent = runs.weight_change_without_bias.max() < 1e-12
 summary.verdict(
     f"The key bias is {'innocent' if innocent else 'not innocent'}: it moves no attention weight by more than "
-    f"{runs.weight_change_without_bias.max():.0e}, and entropy lies between {runs.attn_entropy_mean.min():.4f} and "
-    f"{runs.attn_entropy_mean.max():.4f} in every run (uniform: {uniform[1]:.4f}).",
+    f"{runs.weight_change_without_bias.max():.0e}, and entropy is at least "
+    f"{runs.attn_entropy_mean.min():.4f} in every run (uniform: {uniform[1]:.4f}).",
     f"Centred queries without a bias, scored by cosine, give {effects['entropy (nats)'].iloc[-1]:.2f}.",
 )

@@ -19,12 +19,12 @@ runs, means = summary.runs, summary.means(["n_facts", *summary.headline, "forwar
 # ## Scores
 
 # %%
-show(means)
+show(means.T)
 if means.n_facts.nunique() > 1:
     say("The slower arms were taught fewer facts, which makes their task easier.")
 if len(runs) > 1:
     plots.dots(runs, summary.headline, summary.colours, {"perplexity_ratio": ("bare model", 1)})
-    summary.differences([(arm, "written") for arm in ("trained", "lora")], summary.headline[:4])
+    summary.differences([(arm, "written") for arm in summary.arms if arm != "written"], summary.headline[:4])
 
 # %% [markdown]
 # ## Targets for `written`

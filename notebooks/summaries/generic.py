@@ -8,7 +8,7 @@ folder = "../../reports/reference/cued-world-contexts"
 from pandas.api.types import is_numeric_dtype
 
 from kvmem import plots
-from kvmem.studies.run import show
+from kvmem.studies.run import say, show
 from kvmem.studies.summary import Summary
 
 summary = Summary(folder)
@@ -25,8 +25,10 @@ if metrics and swept:
     drawn = runs if is_numeric_dtype(runs[axis]) else runs.astype({axis: str})
     for title, part in summary.split(drawn, [name for name in swept if name != axis]):
         plots.curves(part, axis, metrics, summary.colours, title=title)
-elif metrics:
+elif metrics and len(runs) > 1:
     plots.dots(runs, metrics, summary.colours)
+else:
+    say("There is too little to plot. Each run's own report is linked under Runs, below.")
 
 # %% [markdown]
 # ## Means

@@ -2,7 +2,8 @@
 # # Is every interface fast enough?
 #
 # `ratio` is our time ÷ the baseline's in the same run, and `target` is the most that it should be. Where there is no
-# alternative to compare with, the baseline is a time limit. Peak memory is that of the whole process.
+# alternative to compare with, the baseline is a time limit. Peak memory is that of the whole process; for a command,
+# of its largest process. In 418d training the baseline rolls its predictor out, which is a different loss from ours.
 
 # %% tags=["parameters"]
 folder = "../../reports/reference/speed"
@@ -13,7 +14,7 @@ from kvmem.studies.run import show
 from kvmem.studies.summary import Summary
 
 summary = Summary(folder)
-timings = summary.tables("timings")
+timings = summary.tables("timings").astype({"peak MB": float, "baseline's peak MB": float})
 timings["name"] = (timings.work + ", " + timings["size"]).str.removesuffix(", ")
 
 # %% [markdown]
