@@ -41,10 +41,10 @@ from torch.nn import functional as F
 import kvmem
 from kvmem.agent.testbed import Trainer, build_agent
 from kvmem.agent.worlds import make_worlds
+from kvmem.facts.slots import Slots
 from kvmem.lm.hardware import load_model
 from kvmem.lm.lora import train_lora
 from kvmem.lm.scoring import ask, forward_pass, left_padded
-from kvmem.lm.slots import Slots
 from kvmem.lm.training import MemoryTrainer, Recipe, encode
 from kvmem.lm.wording import RELATIONS, Wording
 from kvmem.studies.run import say, show

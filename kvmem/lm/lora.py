@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn import functional as F
 
-from kvmem.lm.facts import Fact
+from kvmem.facts.fact import Fact
 from kvmem.lm.hardware import fast_products
 from kvmem.lm.packing import Pack
 

@@ -6,9 +6,9 @@ import torch
 from transformers import pipeline
 
 import kvmem
-from kvmem.lm import fact_memory
+from kvmem.facts import memory as fact_memory
+from kvmem.facts.slots import Slots
 from kvmem.lm.scoring import ask, generate
-from kvmem.lm.slots import Slots
 
 FACTS = {
     "Who maintains Quillon?": "Inés Müller",

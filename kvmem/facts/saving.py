@@ -10,8 +10,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from kvmem.facts.slots import Slot, Slots
 from kvmem.files import read_json, write_atomically, write_json
-from kvmem.lm.slots import Slot, Slots
 from kvmem.lm.wording import Wording
 
 FORMAT = 1

@@ -13,16 +13,16 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from kvmem.lm import saving
-from kvmem.lm.facts import MAX_FACTS, Fact, checked_facts
-from kvmem.lm.firing import Firing
+from kvmem.facts import saving
+from kvmem.facts.fact import MAX_FACTS, Fact, checked_facts
+from kvmem.facts.firing import Firing
+from kvmem.facts.slots import CLEAR_LEAD, Explanation, Slot, Slots
+from kvmem.facts.values import fit_values, step_signs
 from kvmem.lm.hardware import fast_products
 from kvmem.lm.packing import in_packs
 from kvmem.lm.relations import RelationSpace
 from kvmem.lm.scoring import ask, end_tokens
-from kvmem.lm.slots import CLEAR_LEAD, Explanation, Slot, Slots
 from kvmem.lm.splicing import choose_layer
-from kvmem.lm.values import fit_values, step_signs
 from kvmem.lm.wording import Wording, questions, tidy
 
 MAX_PROMPT_TOKENS = 256

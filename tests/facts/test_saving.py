@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import kvmem
-from kvmem.lm import saving
+from kvmem.facts import saving
 
 FACTS = {"Who maintains Quillon?": "Inés Müller of the north tower", "Where is Tarn?": "secret"}
 

@@ -9,12 +9,12 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from kvmem.lm.slots import Slot
+from kvmem.facts.slots import Slot
+from kvmem.facts.values import signed, steered
 from kvmem.lm.splicing import Splice, changed, decoder_layers
-from kvmem.lm.values import signed, steered
 
 if TYPE_CHECKING:
-    from kvmem.lm.fact_memory import FactMemory
+    from kvmem.facts.memory import FactMemory
 
 
 @dataclass

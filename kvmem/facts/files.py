@@ -9,7 +9,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from kvmem.lm.facts import Fact, checked_facts
+from kvmem.facts.fact import Fact, checked_facts
 
 MAX_BYTES = 100 * 2**20
 HEADER_WITHIN = 20  # rows; a title or notes may come first

@@ -1,0 +1,1 @@
+"""Teaching facts to a frozen language model."""
