@@ -116,14 +116,18 @@ def heat_map(axes: Axes, counts: Any, rows: str, columns: str, title: str = "") 
     axes.figure.colorbar(image, ax=axes, pad=0.02)
 
 
-def trade_off(curve: pd.DataFrame, achieved: Mapping[str, float]) -> None:
-    """Paraphrases answered against other questions on a taught subject left alone."""
-    with figure(size=(5.5, 3.6)) as (axes,):
-        axes.fill_between([0.8, 1], 0.85, 1, color="0.92", label="target")
-        axes.plot(curve.same_subject, curve.paraphrase, label="any threshold on the score alone")
-        axes.scatter(achieved["same_subject"], achieved["paraphrase"], color="C3", zorder=3, label="as it ran")
-        axes.set(xlabel="same subject unchanged", ylabel="paraphrase answered", xlim=(0, 1.02), ylim=(0, 1.02))
-        axes.legend(loc="lower left")
+def trade_off(curves: pd.DataFrame, others: str) -> None:
+    """Rewordings answered against `others` answered: a line a method, with a dot where it runs by default."""
+    palette = colours(["written", "trained", "lora", "embedding lookup", "dictionary"])
+    with figure(size=(5.5, 3.8)) as (axes,):
+        for method, own in curves.groupby("method", sort=False):
+            line, default = own.groupby("setting")[["others", "rewordings"]].mean(), own[own.default]
+            axes.plot(line.others, line.rewordings, ".-", markersize=3, color=palette[str(method)], label=method)
+            axes.scatter(default.others, default.rewordings, 45, color=palette[str(method)], zorder=3)
+        axes.axvline(0.05, color="0.4", linestyle="--", linewidth=1, label="5 in 100")
+        axes.set(xlabel=f"share of {others} answered", ylabel="share of rewordings answered")
+        axes.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
+        axes.legend(loc="lower right")
 
 
 def _usage(axes: Axes, usage: Any) -> None:

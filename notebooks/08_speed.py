@@ -41,12 +41,12 @@ from torch.nn import functional as F
 import kvmem
 from kvmem.agent.testbed import Trainer, build_agent
 from kvmem.agent.worlds import make_worlds
+from kvmem.facts.matching import Matcher
 from kvmem.facts.slots import Slots
 from kvmem.lm.hardware import load_model
 from kvmem.lm.lora import train_lora
 from kvmem.lm.scoring import ask, forward_pass, left_padded
 from kvmem.lm.training import MemoryTrainer, Recipe, encode
-from kvmem.lm.wording import RELATIONS, Wording
 from kvmem.studies.run import say, show
 from kvmem.studies.timing import Cost, alternating, measured
 
@@ -59,12 +59,24 @@ def note(work, size, ours, baseline, most):
     rows.append((work, size, ours.seconds, baseline.seconds, most, ours.peak_mb, baseline.peak_mb or None))
 
 
+QUESTIONS = [
+    "Who maintains {}?",
+    "Where was {} born?",
+    "When was {} founded?",
+    "What is the capital of {}?",
+    "Which company makes {}?",
+    "What language is spoken in {}?",
+    "Who wrote {}?",
+    "Which river runs through {}?",
+]
+
+
 def lesson(count):
     if facts:
         return kvmem.read_facts(facts)[:count]
     rng, syllables = random.Random(seed), ["ka", "lo", "mi", "ran", "tel", "vos", "un", "dre", "pa", "shi", "or", "bek"]
     names = ["".join(rng.choices(syllables, k=3)).title() for _ in range(2 * count)]
-    return [kvmem.Fact(rng.choice(RELATIONS)[0].replace("X", f"{names[-1 - i]} {i}"), names[i]) for i in range(count)]
+    return [kvmem.Fact(rng.choice(QUESTIONS).format(f"{names[-1 - i]} {i}"), names[i]) for i in range(count)]
 
 
 # %% [markdown]
@@ -139,11 +151,12 @@ def time_epoch():
 #
 # `teach`: attaching and teaching, its check by generation included, against one forward pass over the prompts; and a
 # fact should cost no more in the larger lesson. `--set most_facts=10000` takes up to an hour. `lora`: against peft's
-# LoRA, trained until it has the same recall.
+# LoRA, trained until it has the same recall. Like the model, the two encoders are loaded beforehand.
 
 
 # %%
 def teach(llm, tokenizer, taught):
+    Matcher().checker.log_odds.cache_clear()
     recall = len(kvmem.attach(llm, tokenizer).teach(taught).learnt) / len(taught)
     kvmem.remove_memory(llm)
     return recall
@@ -152,6 +165,7 @@ def teach(llm, tokenizer, taught):
 def time_teach():
     llm, tokenizer = load_model(model, dtype)
     each = {}
+    Matcher().prepare()
     for taught in map(lesson, run.size([most_facts // 10, most_facts], [2])):
         prompts = [fact.prompt for fact in taught]
         jobs = partial(teach, llm, tokenizer, taught), partial(forward_pass, llm, tokenizer, prompts)
@@ -162,6 +176,7 @@ def time_teach():
 
 
 def time_lora():
+    Matcher().prepare()
     for taught in map(lesson, run.size([20, 200], [2])):
         llm, tokenizer = load_model(model, dtype)
         with measured() as ours:
@@ -177,24 +192,39 @@ def time_lora():
 # ## A large memory
 #
 # `large_memory`: 16 facts are taught, and the memory is filled up with copies of their values under other subjects,
-# which cost the same to look up. Generation is 16 tokens for taught, reworded and unknown prompts, against the model
-# with its memory removed. Adding or forgetting one fact is held against two seconds.
+# which cost the same to look up. Generation is 16 tokens for a taught, a reworded and an unrelated prompt, against
+# the model with its memory removed. Adding or forgetting one fact is held against two seconds.
 
 
 # %%
+def forget_judgements():
+    """The matcher remembers what it has judged, which would flatter any repeat."""
+    matcher = Matcher()
+    for remembered in (matcher.encoder.key, matcher.encoder.kinds, matcher.checker.log_odds):
+        remembered.cache_clear()
+
+
+def generate_afresh(llm, **inputs):
+    forget_judgements()
+    llm.generate(**inputs)
+
+
 def time_large_memory():
     (llm, tokenizer), taught = load_model(model, dtype), lesson(run.size(17, 3))
     memory = kvmem.attach(llm, tokenizer)
     memory.teach(taught[1:])
     real = memory.slots.slots
-    prompts = [text for fact in taught[1:9] for text in (fact.prompt, f"Tell me, {fact.prompt}", f"{fact.answer} was")]
+    asked = taught[1].prompt
+    prompts = {
+        "taught": asked,
+        "reworded": f"Do you know {asked[0].lower()}{asked[1:]}",
+        "unrelated": "Why is it dark?",
+    }
     for count in run.size([1000, 10_000], [100]):
-        wordings = [
-            Wording(RELATIONS[i % len(RELATIONS)][0].replace("X", f"Item {i}")) for i in range(count - len(real))
-        ]
-        memory.slots = Slots(
-            real + [replace(real[i % len(real)], wording=wording) for i, wording in enumerate(wordings)]
-        )
+        fillers = [QUESTIONS[i % len(QUESTIONS)].format(f"Item {i}") for i in range(count - len(real))]
+        keys = memory.matcher.encoder.keys(fillers)
+        copies = [replace(real[i % len(real)], prompt=fillers[i], key=keys[i]) for i in range(len(fillers))]
+        memory.slots = Slots(real + copies)
         with measured() as adding:
             memory.teach(taught[:1])
         with measured() as forgetting:
@@ -203,11 +233,11 @@ def time_large_memory():
         note("forgetting one fact", f"{count:,} facts", forgetting, Cost(2), 1)
         bare = load_model(model, dtype)[0]
         bare.load_state_dict(llm.state_dict(), assign=True)  # the very same weights, so that only the memory differs
-        for batch in (prompts[1:2], prompts):
-            inputs = left_padded(tokenizer(batch).input_ids, llm.device)
+        for kind, prompt in prompts.items():
+            inputs = left_padded(tokenizer([prompt]).input_ids, llm.device)
             options = {"max_new_tokens": 16, "min_new_tokens": 16, "do_sample": False, "pad_token_id": 0}
-            jobs = [partial(each.generate, **inputs, **options) for each in (llm, bare)]
-            note(f"generation, batch of {len(batch)}", f"{count:,} facts", *alternating(*jobs, run.size(6, 1)), 1.05)
+            jobs = [partial(generate_afresh, each, **inputs, **options) for each in (llm, bare)]
+            note(f"generation, {kind} prompt", f"{count:,} facts", *alternating(*jobs, run.size(6, 1)), 1.05)
 
 
 # %% [markdown]

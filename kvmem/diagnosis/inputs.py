@@ -84,7 +84,7 @@ def _bank(name: str, given: Any) -> Tensor:
 def _per_read(name: str, tensor: Tensor, shape: torch.Size) -> Tensor:
     if tensor.shape != shape and tensor.shape != (shape.numel(),):
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but there must be one for each read: {tuple(shape)}")
-    return finite(name, tensor.double()).flatten()
+    return finite(name, tensor.cpu().double()).flatten()
 
 
 def require_one_form(queries: Any, keys: Any, scores: Any) -> None:

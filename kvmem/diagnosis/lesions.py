@@ -73,7 +73,7 @@ def lesion(
 
     def run(name: str, batch: Any, context: Any) -> Tensor:
         with context:
-            result = torch.as_tensor(output(batch)).double()
+            result = torch.as_tensor(output(batch)).cpu().double()
         if not result.numel() or not result.isfinite().all():
             raise ValueError(f"output({name}) is empty or not finite")
         return torch.atleast_1d(result)

@@ -12,12 +12,12 @@ def entropy(probs: Tensor) -> Tensor:
 
 def class_entropy(classes: Tensor) -> float:
     """Entropy of the histogram of integers [n]."""
-    return float(entropy(classes.unique(return_counts=True)[1].double() / len(classes)))
+    return float(entropy(classes.unique(return_counts=True)[1].cpu().double() / len(classes)))
 
 
 def pair_cosine(vectors: Tensor) -> float:
     """Mean cosine between distinct rows of [n, d], in time linear in n."""
-    units, n = F.normalize(vectors.detach().double(), dim=-1), len(vectors)
+    units, n = F.normalize(vectors.detach().cpu().double(), dim=-1), len(vectors)
     return float((units.sum(0).square().sum() - units.square().sum()) / max(n * (n - 1), 1))
 
 
@@ -28,7 +28,7 @@ def slot_diversity(slots: Tensor) -> float:
 
 def relative_spread(vectors: Tensor) -> float:
     """Size of the rows of [n, d] after centring ÷ before: 0 when all are equal."""
-    vectors = vectors.detach().double()
+    vectors = vectors.detach().cpu().double()
     return float((vectors - vectors.mean(0)).norm() / vectors.norm().clamp_min(1e-300))
 
 
@@ -67,7 +67,7 @@ def readback_error(reads: Tensor, states: Tensor, fitted: bool = False) -> float
     probe is a ridge regression instead, which can learn what each slot stands for, and so measures only addressing.
     Either is set on the first half and scored on the second, and is damped so that it cannot blow up a still read.
     """
-    (fit_reads, reads), (fit_states, states) = reads.double().chunk(2), states.double().chunk(2)
+    (fit_reads, reads), (fit_states, states) = reads.cpu().double().chunk(2), states.cpu().double().chunk(2)
     x, y = fit_reads - fit_reads.mean(0), fit_states - fit_states.mean(0)
     damping, identity = 1e-3 * y.square().sum() / y.shape[1], torch.eye(x.shape[1], dtype=x.dtype)
     if fitted:

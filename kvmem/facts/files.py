@@ -1,117 +1,164 @@
-"""Read facts from CSV, TSV, JSON and JSON Lines files, as people and the editing benchmarks save them."""
+"""Read the rows of CSV, TSV, Markdown, xlsx, JSON and JSON Lines files, as people and the benchmarks save them."""
 
 import csv
+import datetime
 import io
 import json
 import re
+import warnings
+import zipfile
 from collections.abc import Iterable, Iterator
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from kvmem.facts.fact import Fact, checked_facts
+import openpyxl
+
+from kvmem.facts.fact import Fact, refuse
+from kvmem.facts.records import Formatted, column_name, facts_from, missing_columns, named
 
 MAX_BYTES = 100 * 2**20
 HEADER_WITHIN = 20  # rows; a title or notes may come first
-COLUMNS = {  # the first name present is used; in ZsRE files the new answer is `alt`
-    "prompt": ("prompt", "question", "src"),
-    "answer": ("target_new", "alt", "answer"),
-    "paraphrase": ("paraphrase", "rephrase_prompt", "rephrase"),
-    "unrelated": ("unrelated", "locality_prompt", "loc"),
-    "same_subject": ("same_subject",),
-}
-Records = Iterator[tuple[str, dict[str, Any]]]
+SEPARATORS = ",\t;|"
+Rows = Iterator[tuple[str, dict[str, Any]]]
 
 
-def _name(header: str) -> str:
-    return re.sub(r"[\s-]+", "_", header.strip().casefold())
+def _below_header(header: list[Any], rows: Iterable[tuple[int, list[Any]]], surplus_hint: str) -> Rows:
+    width = max(column for column, name in enumerate(header, 1) if str(name).strip())
+    names = list(map(column_name, header))
+    for number, row in rows:
+        filled = [column for column, cell in enumerate(row, 1) if str(cell).strip()]
+        if filled and surplus_hint and filled[-1] > width:
+            raise ValueError(f"row {number} has more cells than the header; {surplus_hint}")
+        if filled and list(map(column_name, row)) != names:
+            yield f"row {number}", named(zip(header, row + [""] * len(header), strict=False), "the header")
 
 
-def _missing(names: Iterable[str]) -> list[str]:
-    present = set(names)
-    return [column for column in ("prompt", "answer") if present.isdisjoint(COLUMNS[column])]
+def _no_header(first_row: str) -> ValueError:
+    missing = missing_columns(re.split(f"[{SEPARATORS}]", first_row.replace('"', ""))) or ["prompt"]
+    return ValueError(f"no header row has the column {' or '.join(map(repr, missing))}; row 1 is {first_row[:80]!r}")
 
 
-def _named(pairs: list[tuple[str, Any]], place: str) -> dict[str, Any]:
-    names = [_name(name) for name, _ in pairs]
-    if twice := [name for known in COLUMNS.values() for name in known if names.count(name) > 1]:
-        raise ValueError(f"{place} has more than one column named {twice[0]!r}")
-    return dict(zip(names, (value for _, value in pairs), strict=True))
+def _separated(lines: list[str], first: int, separator: str) -> Iterator[tuple[int, list[str]]]:
+    number = first - 1
+    try:
+        for number, row in enumerate(csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True), first):
+            # A lone quotation mark opens a cell that runs on, over the end of its row, to the next lone one.
+            if any(re.fullmatch(rf"(?s)[ {separator}]*[\r\n].*{re.escape(separator)} *", cell) for cell in row):
+                raise ValueError(f"row {number} has a ditto mark, which swallows the next row; write the text out")
+            yield number, row
+    except csv.Error as error:
+        raise ValueError(f"row {number + 1} cannot be read ({error}); check its quotation marks") from None
 
 
-def _table(text: str) -> Records:
+def _markdown_cells(line: str) -> list[str]:
+    inner = re.sub(r"^\||(?<!\\)\|$", "", line.strip())
+    return [cell.replace(r"\|", "|") for cell in re.split(r"(?<!\\)\|", inner)]
+
+
+def _table(text: str) -> Rows:
     # The separator is the one under which a header appears, which no guess from the data can get wrong.
     lines = io.StringIO(text, newline="").readlines()
     headers = (
         (at, separator, header)
         for at, line in enumerate(lines[:HEADER_WITHIN])
-        for separator in ",\t;|"
+        for separator in SEPARATORS
         for header in csv.reader([line], delimiter=separator, skipinitialspace=True)
-        if not _missing(map(_name, header))
+        if not missing_columns(header)
     )
     if (found := next(headers, None)) is None:
-        first = next((line.strip() for line in lines if line.strip()), "")
-        missing = _missing(map(_name, re.split(r"[,\t;|]", first.replace('"', "")))) or ["prompt"]
-        raise ValueError(f"no header row has the column {' or '.join(map(repr, missing))}; row 1 is {first[:80]!r}")
+        raise _no_header(next((line.strip() for line in lines if line.strip()), ""))
     at, separator, header = found
-    rows, number = csv.reader(lines[at + 1 :], delimiter=separator, skipinitialspace=True, strict=True), at + 1
-    width = max(column for column, name in enumerate(header, 1) if name.strip())
-    try:
-        for number, row in enumerate(rows, at + 2):
-            if any(cell.strip() for cell in row[width:]):
-                raise ValueError(
-                    f"row {number} has more cells than the header; quote any text that holds {separator!r}"
-                )
-            if any(cell.strip() for cell in row) and list(map(_name, row)) != list(map(_name, header)):
-                yield f"row {number}", _named(list(zip(header, row + [""] * len(header), strict=False)), "the header")
-    except csv.Error as error:
-        raise ValueError(f"row {number + 1} cannot be read ({error}); check its quotation marks") from None
+    rules = {number for number, line in enumerate(lines, 1) if re.fullmatch(r"[\s|:+]*-[-\s|:+]*", line)}
+    if separator == "|" and at + 2 in rules:
+        rows = [(n, _markdown_cells(line)) for n, line in enumerate(lines, 1) if n > at + 1 and n not in rules]
+        return _below_header(_markdown_cells(lines[at]), rows, r"write a bar inside a cell as \|")
+    hint = f"quote any text that holds {separator!r}"
+    return _below_header(header, _separated(lines[at + 1 :], at + 2, separator), hint)
 
 
-def _json(text: str) -> Records:
-    """One array, or one value after another. Numbers stay as they were written."""
-    decoder, at, records = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str), 0, []
+def _shown(cell: Any) -> Any:
+    """A cell's text. How a spreadsheet shows a date or a price depends on who opens it, so those are not guessed."""
+    value, form = cell.value, cell.number_format
+    if value is None or cell.data_type == "e":
+        return ""
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, int | float) and form in ("General", "@"):
+        return f"{value:.15g}"
+    if isinstance(value, int) and re.fullmatch("0+", form):
+        return str(value).zfill(len(form))
+    if isinstance(value, datetime.datetime) and form.lower().replace("\\", "") == "yyyy-mm-dd":
+        return value.date().isoformat()
+    return value if isinstance(value, str) else Formatted(str(value), form)
+
+
+def _workbook(content: bytes) -> Rows:
+    """Every sheet that has a header."""
+    if sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(content)).infolist()) > 5 * MAX_BYTES:
+        raise ValueError(f"it unpacks to more than the limit of {5 * MAX_BYTES // 2**20} MB")
+    book, found, first_row = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True), False, ""
+    for sheet in book.worksheets:
+        sheet.reset_dimensions()  # some programs state them wrongly
+        rows = [list(map(_shown, row)) for row in sheet.iter_rows()]
+        first_row = first_row or next((",".join(map(str, row)) for row in rows if any(row)), "")
+        at = next((at for at, row in enumerate(rows[:HEADER_WITHIN]) if not missing_columns(row)), None)
+        if at is not None and sheet.sheet_state == "visible":
+            found = True
+            for place, record in _below_header(rows[at], enumerate(rows[at + 1 :], at + 2), ""):
+                yield f"sheet {sheet.title!r}, {place}", record
+    if not found:
+        raise _no_header(first_row)
+
+
+def _json(text: str) -> Rows:
+    """One array, or one value after another. Numbers stay as they were written, and NaN is an empty cell."""
+    decoder, at, records = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None), 0, []
     while start := re.compile(r"\S").search(text, at):
         value, at = decoder.raw_decode(text, start.start())
-        if isinstance(value, dict) and _missing(map(_name, value)):  # such as {"facts": [...]}
+        if isinstance(value, dict) and missing_columns(value) and "requested_rewrite" not in value:
             lists = [part for part in value.values() if isinstance(part, list) and part and isinstance(part[0], dict)]
-            value = lists[0] if len(lists) == 1 else value
+            lists = [part for part in lists if not missing_columns(part[0])] or lists
+            value = lists[0] if len(lists) == 1 else value  # such as {"facts": [...]}
         records += value if isinstance(value, list) else [value]
     for number, record in enumerate(records, 1):
         if not isinstance(record, dict):
             raise ValueError(f"row {number} is not an object with a prompt and an answer")
-        yield f"row {number}", _named(list(record.items()), f"row {number}")
+        yield f"row {number}", record
 
 
-def _fact(place: str, record: dict[str, Any]) -> Fact:
-    if missing := _missing(record):
-        raise ValueError(f"{place} has no column {' or '.join(map(repr, missing))}; it has {list(record)}")
-    cells = {column: next((record[name] for name in names if name in record), "") for column, names in COLUMNS.items()}
-    if isinstance(locality := record.get("locality"), dict):  # KnowEdit
-        cells["same_subject"] = next((item.get("prompt") for item in locality.get("Relation_Specificity", [])), "")
-    for column, cell in cells.items():
-        if not isinstance(cell, str | None):
-            raise ValueError(f"{place}: {column} must be text, not {cell!r:.60}")
-    texts = {column: (cell or "").replace("\xa0", " ").strip() for column, cell in cells.items()}
-    return Fact(**texts | {"unrelated": texts["unrelated"].removeprefix("nq question: ")})
+def _rows(path: Path) -> Rows:
+    content, suffix = path.read_bytes(), path.suffix.lower()
+    if suffix in (".xlsx", ".xlsm"):
+        return _workbook(content)
+    if suffix in (".xls", ".ods", ".numbers"):
+        raise ValueError("that format is not read; save it as xlsx or CSV")
+    text = content.decode(json.detect_encoding(content))
+    return _json(text) if suffix in (".json", ".jsonl", ".ndjson") else _table(text)
 
 
-def read_facts(path: str | PathLike) -> list[Fact]:
-    """Facts from a UTF-8 or UTF-16 file with `prompt` (or `question`) and `answer` columns. Every cell stays text."""
-    path = Path(path)
+def read_facts(path: str | PathLike, skip_bad: bool = False) -> list[Fact]:
+    """Facts from a file with `prompt` and `answer` columns. Every cell stays text.
+
+    Empty and conflicting rows are all named: in an error, or with `skip_bad` in a warning.
+    """
+    path = Path(path).expanduser()
     if path.stat().st_size > MAX_BYTES:
         raise ValueError(f"{path.name} is larger than the limit of {MAX_BYTES // 2**20} MB")
-    content = path.read_bytes()
     try:
-        text = content.decode(json.detect_encoding(content))
-        is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
-        places = dict(_json(text) if is_json else _table(text))
-        if not places:
-            raise ValueError("it holds no facts")
-        return checked_facts([_fact(place, record) for place, record in places.items()], places)
+        facts, problems = facts_from(_rows(path))
+        if not skip_bad:
+            refuse(problems)
+        if not facts:
+            raise ValueError("\n".join(["it holds no facts", *problems]))
     except UnicodeDecodeError:
         raise ValueError(f'{path.name} is not UTF-8 text; save it as "CSV UTF-8"') from None
     except json.JSONDecodeError as error:
         raise ValueError(f"{path.name} is not valid JSON: {error}") from None
+    except (zipfile.BadZipFile, KeyError):
+        raise ValueError(f"{path.name} is not an xlsx workbook, or is damaged or has a password") from None
     except ValueError as error:
         raise ValueError(f"{path.name}: {error}") from None
+    if problems:
+        warnings.warn("\n".join([f"{path.name}: these were skipped:", *problems]), stacklevel=2)
+    return list(facts.values())

@@ -1,8 +1,8 @@
 """The hooks that add a slot's value to the model's states, from the end of a question to the end of its answer."""
 
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import update_wrapper
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
@@ -11,110 +11,129 @@ from torch import Tensor, nn
 
 from kvmem.facts.slots import Slot
 from kvmem.facts.values import signed, steered
-from kvmem.lm.splicing import Splice, changed, decoder_layers
+from kvmem.lm.models import changed, decoder_layers, token_reader, unwrapped
+from kvmem.lm.splicing import Shadow, Splice
 
 if TYPE_CHECKING:
     from kvmem.facts.memory import FactMemory
 
 
 @dataclass
+class Fire:
+    row: int
+    slot: Slot
+    columns: range  # one for each step of the answer
+
+
+@dataclass
 class Plan:
-    """For each row of a batch in which a slot fires: the slot, and the column of its first step."""
+    """Where in a batch slots fire."""
 
     owner: "Firing"
     rows: int
-    fires: dict[int, tuple[Slot, int]]
+    fires: list[Fire]
 
 
 # Calls in other threads have plans of their own.
 _generation: ContextVar[Plan | None] = ContextVar("generation", default=None)
-_forward: ContextVar[tuple[Plan, int] | None] = ContextVar("forward", default=None)  # with the columns already cached
+_forward: ContextVar[tuple[Plan, int] | None] = ContextVar("forward", default=None)  # with the column after its last
 _history: WeakKeyDictionary[Any, Tensor] = WeakKeyDictionary()  # the tokens behind a hand-written loop's cache
+
+
+def _given_tokens(args: tuple, kwargs: dict[str, Any]) -> Tensor | None:
+    return args[0] if args else kwargs.get("input_ids")
 
 
 class Firing:
     """`generate` looks its prompts up once, so beams, samples and the cache cannot change which slot fires.
 
-    A plain forward pass takes its whole input as the prompt.
+    A plain forward pass takes its whole input as the prompt, and also fires wherever a question has its answer.
     """
 
-    def __init__(self, memory: "FactMemory") -> None:
-        self.memory, model = memory, memory.model
-        record = Splice.claim(model, memory)
-        record.shadowed["generate"], self.model_generate = vars(model).get("generate"), model.generate
-        record.handles += [
-            model.base_model.register_forward_pre_hook(self._before, with_kwargs=True),
-            model.base_model.register_forward_hook(self._after, with_kwargs=True),
-            decoder_layers(model)[memory.layer].register_forward_hook(self._steer, prepend=True),
+    def __init__(self, memory: "FactMemory", save_pretrained: Callable) -> None:
+        self.memory, model = memory, unwrapped(memory.model)
+        reader, self.block = token_reader(model), decoder_layers(model)[memory.layer]
+        Splice.claim(memory.model, memory, save_pretrained).handles += [
+            Shadow(model, "generate", self._generate),
+            reader.register_forward_pre_hook(self._before, with_kwargs=True),
+            reader.register_forward_hook(self._after, with_kwargs=True),
+            self.block.register_forward_hook(self._steer, prepend=True),
         ]
-        model.generate = update_wrapper(self, self.model_generate, updated=())
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def _generate(self, generate: Callable, *args: Any, **kwargs: Any) -> Any:
         ids = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
         token = _generation.set(self._plan(ids, kwargs.get("attention_mask"), generating=True))
         try:
-            return self.model_generate(*args, **kwargs)
+            return generate(*args, **kwargs)
         finally:
             _generation.reset(token)
 
     def _plan(self, ids: Tensor | None, mask: Tensor | None, generating: bool) -> Plan:
         memory = self.memory
         if ids is None or ids.ndim != 2 or not memory.enabled or not len(memory):
-            return Plan(self, 1, {})
+            return Plan(self, 1, [])
         mask = torch.ones_like(ids) if mask is None or not isinstance(mask, Tensor) or mask.ndim != 2 else mask
-        plan, skipped = Plan(self, len(ids), {}), mask.shape[1] - ids.shape[1]
+        plan, skipped = Plan(self, len(ids), []), mask.shape[1] - ids.shape[1]
         for row, (tokens, real) in enumerate(zip(ids.tolist(), mask[:, skipped:].tolist(), strict=True)):
             columns = [column for column, is_real in enumerate(real) if is_real]
-            explanation, answered = memory.look_up([tokens[column] for column in columns])
-            if (slot := explanation.slot) is not None:
-                last = skipped + (len(tokens) - 1 if generating else columns[-1])
-                plan.fires[row] = (memory.slots.slots[slot], last - answered)
+            for answer in memory.answers_in([tokens[column] for column in columns], anywhere=not generating):
+                last = len(tokens) - 1 - (len(columns) - answer.start) if generating else columns[answer.start - 1]
+                plan.fires.append(Fire(row, answer.slot, range(skipped + last, skipped + last + answer.steps)))
         return plan
 
     def _generating(self) -> Plan | None:
         plan = _generation.get()
         return plan if plan and plan.owner is self else None
 
-    def _all_tokens(self, args: tuple, kwargs: dict[str, Any], cache: Any, past: int) -> Tensor | None:
-        ids = args[0] if args else kwargs.get("input_ids")
-        if ids is None or not past:
+    def _all_tokens(self, ids: Tensor, cache: Any, past: int) -> Tensor:
+        if not past:
             return ids
         earlier = _history.get(cache, ids[:, :0])
         known = len(earlier) == len(ids) and earlier.shape[1] >= past
         return torch.cat([earlier[:, :past] if known else ids.new_zeros(len(ids), past), ids], 1)
 
+    @torch.compiler.disable
     def _before(self, _: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
-        plan, cache = self._generating(), kwargs.get("cache")
-        if not self.memory.enabled or (plan and not plan.fires):
-            _forward.set(None)
+        plan, cache, given = self._generating(), kwargs.get("cache"), _given_tokens(args, kwargs)
+        _forward.set(None)
+        if given is None or not self.memory.enabled or (plan and not plan.fires):
             return
         past = 0 if cache is None else int(cache.get_seq_length())
-        plan = plan or self._plan(self._all_tokens(args, kwargs, cache, past), kwargs.get("attention_mask"), False)
-        _forward.set((plan, past))
+        plan = plan or self._plan(self._all_tokens(given, cache, past), kwargs.get("attention_mask"), False)
+        if plan.fires and self.block.training and getattr(self.block, "gradient_checkpointing", False):
+            raise RuntimeError("a slot cannot fire under activation checkpointing; train within memory.disabled()")
+        _forward.set((plan, past + given.shape[-1]))
 
+    @torch.compiler.disable
     def _after(self, _: nn.Module, args: tuple, kwargs: dict[str, Any], output: Any) -> None:
         state, cache = _forward.get(), getattr(output, "cache", None)
         _forward.set(None)
         if not state or cache is None or self._generating():
             return
-        if (ids := self._all_tokens(args, kwargs, cache, state[1])) is not None:
-            _history[cache] = ids
+        if (given := _given_tokens(args, kwargs)) is not None:
+            _history[cache] = self._all_tokens(given, cache, state[1] - given.shape[-1])
 
+    @torch.compiler.disable
     def _steer(self, _: nn.Module, __: tuple, output: Any) -> Any:
         state = _forward.get()
-        return changed(output, lambda hidden: self._add_values(hidden, *state)) if state else output
+        if not state or state[0].owner is not self:
+            return output
+        return changed(output, lambda hidden: self._add_values(hidden, *state))
 
-    def _add_values(self, hidden: Tensor, plan: Plan, past: int) -> Tensor:
-        copies = len(hidden) // plan.rows  # beams or samples a prompt
+    def _add_values(self, hidden: Tensor, plan: Plan, end: int) -> Tensor:
+        batch, length = hidden.shape[-3:-1]
+        past = end - length  # Gemma 4's upper layers see only the last tokens
+        copies = batch // plan.rows  # beams or samples a prompt
         places = [
-            (row * copies + copy, column - past, signed(slot.value, self.memory.signs, column - first))
-            for row, (slot, first) in plan.fires.items()
-            for column in range(max(first, past), min(first + len(slot.tokens), past + hidden.shape[1]))
+            (fire.row * copies + copy, column - past, signed(fire.slot.value, self.memory.signs, step))
+            for fire in plan.fires
+            for step, column in enumerate(fire.columns)
+            if past <= column < past + length
             for copy in range(copies)
         ]
         if not places:
             return hidden
         rows, columns, values = map(list, zip(*places, strict=True))
         hidden = hidden.clone()
-        hidden[rows, columns] = steered(hidden[rows, columns], torch.stack(values).to(hidden.device))
+        hidden[..., rows, columns, :] = steered(hidden[..., rows, columns, :], torch.stack(values))
         return hidden

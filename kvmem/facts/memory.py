@@ -1,64 +1,86 @@
 """A slot memory that is written with facts, answers them through the model, and is otherwise silent."""
 
 import random
-from collections.abc import Iterable, Iterator
+import uuid
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from itertools import compress
-from operator import not_
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from tqdm import tqdm
 
 from kvmem.facts import saving
-from kvmem.facts.fact import MAX_FACTS, Fact, checked_facts
+from kvmem.facts.encoders import CHECKER, ENCODER, stable_name
+from kvmem.facts.fact import MAX_FACTS, Fact, refuse
 from kvmem.facts.firing import Firing
-from kvmem.facts.slots import CLEAR_LEAD, Explanation, Slot, Slots
-from kvmem.facts.values import fit_values, step_signs
-from kvmem.lm.hardware import fast_products
-from kvmem.lm.packing import in_packs
-from kvmem.lm.relations import RelationSpace
-from kvmem.lm.scoring import ask, end_tokens
-from kvmem.lm.splicing import choose_layer
-from kvmem.lm.wording import Wording, questions, tidy
+from kvmem.facts.matching import CAUTION, Explanation, Matcher
+from kvmem.facts.prompts import read_prompt
+from kvmem.facts.records import facts_from, given_rows
+from kvmem.facts.slots import Slot, Slots
+from kvmem.facts.teaching import MAX_ANSWER_TOKENS, Taught, make_slots, unteachable, why_not_learnt
+from kvmem.facts.text import folded
+from kvmem.facts.values import step_signs
+from kvmem.lm.models import check_trainable, evaluating, same_weights, unwrapped, weight_sample
+from kvmem.lm.scoring import ask
+from kvmem.lm.splicing import check_free, choose_layer
 
-MAX_PROMPT_TOKENS = 256
-MAX_ANSWER_TOKENS = 64
-LOOKED_AT = MAX_PROMPT_TOKENS + 64  # a prompt's last tokens: the longest question and a chat template's ending
+LOOKED_AT = 2048  # a prompt's last tokens
 DEPTH = 0.85  # higher layers make teaching cheaper, since only those above take part
+SUBFOLDER = "kvmem"  # where `save_pretrained` puts the memory
 
 
-@dataclass(repr=False)
-class Taught:
-    """What `teach` did. A fact in `failed` is not stored, and any earlier answer to its prompt remains."""
+class Answer(NamedTuple):
+    """In a row of tokens, a slot's answer begins at `start`, and the slot fires for `steps` tokens."""
 
-    learnt: list[Fact]
-    failed: list[Fact]
-
-    def __repr__(self) -> str:
-        lines = [f"Learnt {len(self.learnt)} of {len(self.learnt) + len(self.failed)} facts."]
-        return "\n".join(lines + [f"Not learnt: {fact.prompt!r} → {fact.answer!r}" for fact in self.failed])
+    explanation: Explanation
+    slot: Slot
+    start: int
+    steps: int
 
 
 class FactMemory:
-    """A slot's key is a subject and a relation; its value is a vector. Make one with `attach` or `load`."""
+    """A slot's key is an encoder's vector of a prompt, and its value a vector in the model. See `attach` and `load`."""
 
-    def __init__(self, model: Any, tokenizer: Any, layer: int | None = None) -> None:
+    def __init__(self, model: Any, tokenizer: Any, layer: int | None = None, matcher: Matcher | None = None) -> None:
         self.model, self.tokenizer, self.layer = model, tokenizer, choose_layer(model, layer, DEPTH)
         self.signs = step_signs(model.config.get_text_config().hidden_size)
-        self.slots = Slots([])
-        self.space = RelationSpace(model, tokenizer)
-        self.enabled = True
-        Firing(self)
+        self.matcher, self.slots, self.enabled = matcher or Matcher(), Slots(), True
+        self.identity = uuid.uuid4().hex
+        self.encoder_sample = torch.zeros(0)  # of the encoder that made the keys
+        self.last_saved: dict[Path, Slots] = {}  # what this copy held when it last read or wrote each folder
+        Firing(self, self._save_with_model)
 
     def __len__(self) -> int:
         return len(self.slots.slots)
 
+    def __iter__(self) -> Iterator[Fact]:
+        return (slot.fact for slot in self.slots.slots)
+
     def __repr__(self) -> str:
         return f"FactMemory({len(self)} facts, layer {self.layer})"
+
+    @property
+    def caution(self) -> float:
+        """How sure the checker must be of a rewording. At 1, only the taught prompts are answered."""
+        return self.matcher.caution
+
+    @caution.setter
+    def caution(self, caution: float) -> None:
+        matcher = replace(self.matcher, caution=caution)
+        self.slots, self.matcher = self._with_keys(self.slots, matcher), matcher
+
+    def _with_keys(self, slots: Slots, matcher: Matcher) -> Slots:
+        if not matcher.prepare():
+            return slots
+        is_same_encoder = same_weights(self.encoder_sample, matcher.encoder.sample)
+        if bare := [slot for slot in slots.slots if slot.key is None or not is_same_encoder]:
+            keys = zip(bare, matcher.encoder.keys([slot.prompt for slot in bare]), strict=True)
+            slots = slots.changing({slot: replace(slot, key=key.clone()) for slot, key in keys})
+        self.encoder_sample = matcher.encoder.sample
+        return slots
 
     @contextmanager
     def disabled(self) -> Iterator[None]:
@@ -74,117 +96,177 @@ class FactMemory:
         """A context in which every key has another slot's value, for `lesion`."""
         before = self.slots
         order = random.Random(seed).sample(before.slots, len(self))
-        self.slots = Slots(
-            [replace(order[at - 1], wording=slot.wording) for at, slot in enumerate(order)], before.forgotten
+        pairs = zip(order, order[-1:] + order[:-1], strict=True)
+        self.slots = before.changing(
+            {slot: replace(slot, tokens=other.tokens, value=other.value) for slot, other in pairs}
         )
         try:
             yield
         finally:
             self.slots = before
 
-    def teach(self, facts: Iterable[Fact | tuple[str, str]]) -> Taught:
-        """Write (prompt, answer) pairs, and keep those that the model then says in free generation."""
-        if getattr(getattr(self.model, "kvmem_splice", None), "memory", None) is not self:
+    def teach(self, facts: Any, skip_bad: bool = False) -> Taught:
+        """Write facts, and keep those that the model then says in free generation.
+
+        Takes (prompt, answer) pairs, a dict of them, dicts with those two keys, or a DataFrame. Empty, conflicting
+        and overlong ones are all named in an error, or with `skip_bad` left out.
+        """
+        model = unwrapped(self.model)
+        if getattr(getattr(model, "kvmem_splice", None), "memory", None) is not self:
             raise ValueError("this memory was removed from its model; attach or load one again")
-        facts = checked_facts(facts)
-        prompts = [self.tokenizer(fact.prompt).input_ids for fact in facts]
-        answers = [self._answer_tokens(fact, len(prompt)) for fact, prompt in zip(facts, prompts, strict=True)]
-        wordings = [self._wording(fact.prompt) for fact in facts]
-        if len(self.slots.by_text.keys() | {wording.text for wording in wordings}) > MAX_FACTS:
-            raise ValueError(f"a memory holds at most {MAX_FACTS:,} facts")
-        before, enabled, training = self.slots, self.enabled, [part for part in self.model.modules() if part.training]
-        after, values = before, []
+        lesson, taught = self._lesson(facts, skip_bad)
+        before, enabled = self.slots, self.enabled
+        after = before
         try:
-            self.model.eval()
-            self.enabled = False
-            with torch.inference_mode(False), torch.enable_grad(), fast_products(self.model):
-                packs = list(in_packs([len(ids) + len(answer) for ids, answer in zip(prompts, answers, strict=True)]))
-                for part in tqdm(packs, "teaching", unit="batch", delay=5, leave=False, disable=None):
-                    values += fit_values(self.model, self.layer, self.signs.clone(), prompts[part], answers[part])
-            slots = list(map(Slot, wordings, [fact.answer for fact in facts], answers, values))
-            self.enabled, self.slots = True, before.adding(slots)
-            _, right = ask(self.model, self.tokenizer, [f.prompt for f in facts], [f.answer for f in facts])
-            after = before.adding(list(compress(slots, right)))
+            with evaluating(model):
+                self.enabled = False
+                check_trainable(model, self.layer)
+                made = make_slots(model, self.tokenizer, self.layer, self.signs, lesson)
+                self.enabled, self.slots = True, Slots([slot for slot, _ in made])
+                said, right = ask(model, self.tokenizer, [f.prompt for f in lesson], [f.answer for f in lesson])
+            learnt = []
+            for fact, (slot, nats), text, is_right in zip(lesson, made, said, right, strict=True):
+                if is_right:
+                    taught.learnt.append(fact)
+                    learnt.append(slot)
+                else:
+                    taught.failed.append(fact)
+                    taught.reasons[fact.prompt] = why_not_learnt(model, self.tokenizer, slot, nats, text)
+            after = self._updated(before, learnt, taught)
         finally:
             self.slots, self.enabled = after, enabled
-            for module in training:
-                module.training = True
-        return Taught(list(compress(facts, right)), list(compress(facts, map(not_, right))))
+        return taught
 
-    def _wording(self, prompt: str) -> Wording:
-        """As it will be read back from tokens."""
-        return Wording(tidy(self.tokenizer.decode(self.tokenizer(prompt).input_ids, skip_special_tokens=True)))
+    def _lesson(self, given: Any, skip_bad: bool) -> tuple[list[Fact], Taught]:
+        facts, problems = facts_from(given_rows(given))
+        lesson = []
+        for place, fact in facts.items():
+            if problem := unteachable(unwrapped(self.model), self.tokenizer, fact):
+                problems.append(f"{place}: {problem}")
+            else:
+                lesson.append(fact)
+        if not skip_bad:
+            refuse(problems)
+        if len(self) + sum(folded(fact.prompt) not in self.slots.by_folded for fact in lesson) > MAX_FACTS:
+            raise ValueError(f"a memory holds at most {MAX_FACTS:,} facts")
+        return lesson, Taught(skipped=problems)
 
-    def _answer_tokens(self, fact: Fact, prompt_length: int) -> tuple[int, ...]:
-        tokenizer = self.tokenizer
-        answer = tokenizer(" " + fact.answer, add_special_tokens=False).input_ids
-        ends = tokenizer.eos_token_id in end_tokens(self.model)
-        end = tokenizer.eos_token_id if ends else tokenizer("\n", add_special_tokens=False).input_ids[-1]
-        positions = getattr(self.model.config, "max_position_embeddings", MAX_PROMPT_TOKENS + MAX_ANSWER_TOKENS + 2)
-        for name, length, limit in [
-            ("answer", len(answer), MAX_ANSWER_TOKENS),
-            ("prompt", prompt_length, min(MAX_PROMPT_TOKENS, positions - len(answer) - 2)),
-        ]:
-            if length > limit:
-                raise ValueError(f"the {name} of {fact.prompt[:60]!r} has {length} tokens; the limit is {limit}")
-        return (*answer, end)
+    def _updated(self, before: Slots, learnt: list[Slot], taught: Taught) -> Slots:
+        """With the learnt slots. What they replace or dispute is noted in `taught`."""
+        new = []
+        for slot in learnt:
+            olds = [before.slots[index] for index in before.by_folded.get(slot.folded, [])]
+            taught.replaced += [old.fact for old in olds if old.answer != slot.answer]
+            new.append(replace(slot, exceptions=tuple(text for old in olds for text in old.exceptions)))
+        slots = before.adding(new)
+        if before.slots and before.keys is None:  # rewordings are off, and the encoder may be missing
+            return slots
+        slots = self._with_keys(slots, self.matcher)
+        disputed: dict[Slot, Slot] = {}
+        for later, old in self.matcher.conflicts([slots.by_folded[slot.folded][0] for slot in new], slots):
+            taught.conflicts.append((later.fact, old.fact))
+            disputed[old] = replace(old, disputed_by=(*disputed.get(old, old).disputed_by, later.digest))
+        return slots.changing(disputed) if disputed else slots
+
+    def _taught_as(self, prompt: str) -> Slot:
+        read_back = self.tokenizer.decode(self.tokenizer(prompt).input_ids, skip_special_tokens=True)
+        if found := self.slots.taught_as(read_back):
+            return self.slots.slots[found[0]]
+        nearest = self.explain(prompt).prompt
+        raise KeyError(f"{prompt!r} was not taught" + (f"; the nearest prompt is {nearest!r}" if nearest else ""))
 
     def forget(self, prompt: str) -> None:
         """Remove the fact taught with this prompt. The prompt gets the bare model's answer until it is taught again."""
-        wording = self._wording(prompt)
-        if wording.text not in self.slots.by_text:
-            nearest = self.explain(prompt).prompt
-            raise KeyError(f"{prompt!r} was not taught" + f"; the nearest prompt is {nearest!r}" * bool(nearest))
-        self.slots = self.slots.forgetting(wording)
+        self.slots = self.slots.forgetting({self._taught_as(prompt).digest})
 
-    def look_up(self, ids: list[int]) -> tuple[Explanation, int]:
-        """The slot for a prompt's tokens, and how many tokens of its answer the prompt already ends with."""
+    def distinguish(self, question: str, prompt: str) -> None:
+        """Say that this question is not the fact taught with that prompt. Questions more like it are not either."""
+        slot = self._taught_as(prompt)
+        if not question.strip() or folded(question) == slot.folded:
+            raise ValueError(f"{question!r} is empty or is the taught prompt itself, which only `forget` silences")
+        changes = {slot: slot.apart_from(question)}
+        for other in map(self.slots.slots.__getitem__, self.slots.taught_as(question)):
+            changes[other] = other.apart_from(slot.prompt)
+        self.slots = self.slots.changing(changes)
 
-        def match(ids: list[int]) -> Explanation:
-            return slots.match(questions(self.tokenizer, ids[-LOOKED_AT:], slots.sentences), self.space)
+    def _match(self, ids: list[int], slots: Slots) -> Explanation:
+        return self.matcher.match(read_prompt(self.tokenizer, ids[-LOOKED_AT:]), slots)
 
-        slots = self.slots
-        for given in range(min(MAX_ANSWER_TOKENS, len(ids) - 1), 0, -1):
-            if ids[-given] not in slots.first_tokens:
+    def answers_in(self, ids: list[int], anywhere: bool = False) -> list[Answer]:
+        """The answer that these tokens ask for or have begun; and if `anywhere`, each earlier one that they hold."""
+        slots, answers = self.slots, list[Answer]()
+        for start in [*slots.answer_starts(ids, MAX_ANSWER_TOKENS, anywhere), len(ids)]:
+            if answers and start < answers[-1].start + answers[-1].steps:
                 continue
-            found = match(ids[:-given])
-            if found.slot is not None and slots.slots[found.slot].tokens[:-1][:given] == tuple(ids[-given:]):
-                return found, given
-        return match(ids), 0
+            if (found := self._match(ids[:start], slots)).slot is None:
+                continue
+            slot = slots.slots[found.slot]
+            pairs = zip(ids[start : start + len(slot.tokens)], slot.tokens[:-1], strict=False)
+            given = next((at for at, (token, wanted) in enumerate(pairs) if token != wanted), None)
+            given = min(len(ids) - start, len(slot.tokens) - 1) if given is None else given
+            if start + given == len(ids) and not anywhere:
+                answers.append(Answer(found, slot, start, len(slot.tokens)))
+            elif anywhere and (start + given == len(ids) or given >= max(len(slot.tokens) - 2, 1)):
+                answers.append(Answer(found, slot, start, given + 1))
+        return answers
 
     def explain(self, prompt: str) -> Explanation:
-        """Which slot answers this prompt, how surely, and the runner-up; or why none does."""
-        found = self.look_up(self.tokenizer(prompt).input_ids)[0]
-        if found.prompt is None or found.runner_up is not None:
+        """Which slot answers this prompt, and why; or why none does."""
+        ids = self.tokenizer(prompt).input_ids
+        answers = self.answers_in(ids)
+        found = answers[0].explanation if answers else self._match(ids, self.slots)
+        keys = self.slots.keys
+        if found.slot is None or found.runner_up or keys is None or len(keys) < 2:
             return found
-        ranking = self.slots.rank(Wording(found.prompt), self.space)  # an exact match has not looked at its rivals
-        rivals = [(self.slots.slots[index].wording.text, score) for score, index in ranking if index != found.slot]
-        if not rivals or not found.answer:
-            return found
-        return replace(found, runner_up=rivals[0][0], runner_up_score=rivals[0][1])
+        cosine, rival = (keys @ keys[found.slot]).index_fill(0, torch.tensor(found.slot), -2).max(0)
+        return replace(found, runner_up=self.slots.slots[rival].prompt, runner_up_score=float(cosine))
 
     def reads(self, prompts: Iterable[str]) -> dict[str, torch.Tensor]:
-        """These prompts' scores and the slots' values, as `diagnose` takes them. Other subjects' slots score lowest."""
-        rankings = [ranking for prompt in prompts if (ranking := self.slots.rank(self._wording(prompt), self.space))]
-        cosines = torch.full((len(rankings), len(self)), -1.0)
-        for row, ranking in zip(cosines, rankings, strict=True):
-            row[[slot for _, slot in ranking]] = torch.tensor([score for score, _ in ranking])
-        # The memory takes the best slot outright; scaled by the lead that it needs, a softmax behaves alike.
-        return {"scores": cosines / CLEAR_LEAD, "values": torch.stack([slot.value[0] for slot in self.slots.slots])}
+        """These prompts' scores and the slots' values, as `diagnose` takes them."""
+        if self.slots.keys is None:
+            raise ValueError("this memory has no keys: it is empty, or was taught with caution=1")
+        cosines = self.matcher.encoder.keys(list(prompts)) @ self.slots.keys.T
+        # The shortlist is taken outright; a softmax this sharp behaves alike.
+        return {"scores": 20 * cosines, "values": torch.stack([slot.value[0] for slot in self.slots.slots])}
 
     def save(self, folder: str | PathLike) -> None:
         """Write safetensors and JSON. A memory already in the folder stays whole until the new one is."""
-        saving.save(Path(folder), self.model, self.layer, self.signs, self.slots)
+        path, slots, model = Path(folder).expanduser().resolve(), self.slots, unwrapped(self.model)
+        name = Path(model.name_or_path).name if Path(model.name_or_path).exists() else model.name_or_path
+        saved = saving.Saved(
+            self.identity, name, weight_sample(model), self.layer, self.signs, self.matcher, self.encoder_sample, slots
+        )
+        saving.save(path, saved, self.last_saved.get(path))
+        self.last_saved[path] = slots
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"last_saved": {}}  # which may hold facts that have been forgotten since
+
+    def _save_with_model(self, save_pretrained: Callable, save_directory: str, *args: Any, **kwargs: Any) -> Any:
+        self.save(Path(save_directory, SUBFOLDER))
+        warnings.warn(
+            f"the facts are saved in the subfolder {SUBFOLDER}, since they are not weights. from_pretrained gives the "
+            f"bare model; then call kvmem.load({str(save_directory)!r}, model, tokenizer)",
+            stacklevel=3,
+        )
+        return save_pretrained(save_directory, *args, **kwargs)
 
 
-def attach(model: Any, tokenizer: Any, layer: int | None = None) -> FactMemory:
-    """Give a Hugging Face causal language model an empty `FactMemory`. Its weights are never changed."""
-    return FactMemory(model, tokenizer, layer)
+def attach(
+    model: Any,
+    tokenizer: Any,
+    layer: int | None = None,
+    *,
+    encoder: str | Path = ENCODER,
+    checker: str | Path = CHECKER,
+    caution: float = CAUTION,
+) -> FactMemory:
+    """Give a Hugging Face causal language model an empty `FactMemory`. Its weights are never changed.
 
-
-def load(folder: str | PathLike, model: Any, tokenizer: Any) -> FactMemory:
-    """Attach a saved memory to the model that it was taught on."""
-    layer, signs, slots = saving.read(Path(folder), model, tokenizer)
-    memory = FactMemory(model, tokenizer, layer)
-    memory.signs, memory.slots = signs, slots
-    return memory
+    `encoder` is a sentence-transformers model and `checker` an entailment model, each a name on the hub or a folder.
+    """
+    check_free(model)
+    matcher = Matcher(stable_name(encoder), stable_name(checker), caution)
+    check_trainable(unwrapped(model), choose_layer(model, layer, DEPTH))
+    matcher.prepare()
+    return FactMemory(model, tokenizer, layer, matcher)

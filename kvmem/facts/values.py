@@ -2,15 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from transformers import DynamicCache
 
-from kvmem.lm.packing import Pack, logits_above, record_layer
-from kvmem.lm.splicing import changed
+from kvmem.lm.packing import Pack, PackedPass, PaddedPass, pack_limit
 
 RADIUS = 3.0  # a value's rms ÷ the state's. Smaller values work after the taught prompt, but not inside a chat
 RATE = 0.3  # the first steps' length ÷ the value's
@@ -33,34 +32,28 @@ def signed(value: Tensor, signs: Tensor, step: int) -> Tensor:
 def steered(hidden: Tensor, signed_values: Tensor) -> Tensor:
     """The states with values added, each in units of its state's own rms."""
     size = hidden.detach().float().square().mean(-1, keepdim=True).sqrt()
-    return (hidden + size * signed_values).to(hidden.dtype)
+    return (hidden + size * signed_values.to(hidden.device)).to(hidden.dtype)
 
 
 def fit_values(
     model: Any, layer: int, signs: Tensor, prompts: Sequence[Sequence[int]], answers: Sequence[Sequence[int]]
-) -> list[Tensor]:
+) -> list[tuple[Tensor, float]]:
     """A value [vectors, width] for each fact, by gradient descent through the frozen layers above `layer`.
 
-    Facts do not interact. Prompts pass through the model once, and each step runs only the answer positions of the
-    facts that are not learnt yet.
+    Facts do not interact. In a model that can be packed, prompts pass through once, and each step runs only the
+    answer positions of the facts that are not learnt yet. Each value comes with its answer's loss in nats.
     """
     device = model.device
     pack = Pack.of([[*prompt, *answer[:-1]] for prompt, answer in zip(prompts, answers, strict=True)], device)
     step = pack.steps_from([len(prompt) - 1 for prompt in prompts])
     target = torch.zeros_like(step).masked_scatter(step >= 0, Pack.of(answers, device).ids)
-    context = DynamicCache()
-    below, output = record_layer(model, layer, pack.inputs(model.dtype), context)
+    run = (PackedPass if len(pack.ids) <= pack_limit(model, layer) else PaddedPass)(model, layer, pack)
     signs = signs.to(device)
 
     def losses(values: Tensor, active: Tensor) -> Tensor:
-        tokens, cached = ((active[pack.owner] & part).nonzero()[:, 0] for part in (step >= 0, step < 0))
-        cache = DynamicCache()
-        for index, (keys, contents, _) in list(enumerate(context))[layer + 1 :]:
-            cache.update(keys[:, :, cached], contents[:, :, cached], index)
+        tokens = (active[pack.owner] & (step >= 0)).nonzero()[:, 0]
         added = values[pack.owner[tokens], step[tokens] // SPAN] * signs[step[tokens] % SPAN]
-        above = changed(output, lambda hidden: steered(hidden[:, tokens], added))
-        inputs = pack.inputs(model.dtype, tokens, cached)
-        logits = logits_above(model, layer, below[:, tokens], above, **inputs, cache=cache)
+        logits = run(tokens, partial(steered, signed_values=added))
         nats = F.cross_entropy(logits, target[tokens], reduction="none")
         return nats.new_zeros(len(prompts)).index_add(0, pack.owner[tokens], nats)
 
@@ -81,4 +74,5 @@ def fit_values(
         velocity = MOMENTUM * velocity + F.normalize(torch.autograd.grad(loss.sum(), values)[0], dim=-1)
         move = radius * rate[:, None, None] * F.normalize(velocity, dim=-1)
         values = F.normalize(values.detach() - move, dim=-1) * radius
-    return [value[:count].clone() for value, count in zip(best.cpu(), vectors, strict=True)]
+    found = zip(best.cpu(), vectors, lowest.tolist(), strict=True)
+    return [(value[:count].clone(), nats) for value, count, nats in found]

@@ -20,12 +20,19 @@ def has_bfloat16(device: torch.device) -> bool:
     return any(torch.cpu.get_capabilities().get(feature) for feature in ("avx512_bf16", "amx_bf16"))
 
 
+def best_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def best_dtype() -> torch.dtype:
+    return torch.bfloat16 if has_bfloat16(best_device()) else torch.float32
+
+
 def load_model(name: str, dtype: str = "auto") -> tuple[Any, Any]:
     """A frozen model and its tokenizer, from the Hugging Face hub or a folder, on CUDA when there is one."""
     if dtype not in ("auto", *DTYPES):
         raise ValueError(f"dtype is {dtype!r}; choose auto, float32 or bfloat16")
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    chosen = DTYPES.get(dtype, torch.bfloat16 if has_bfloat16(device) else torch.float32)
+    chosen = DTYPES.get(dtype, best_dtype())
     logging.disable_progress_bar()
     try:
         model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=chosen, revision=REVISIONS.get(name, "main"))
@@ -35,7 +42,7 @@ def load_model(name: str, dtype: str = "auto") -> tuple[Any, Any]:
             f"this study needs the model {name}, which could not be loaded. Check its name and the network, "
             "or point at a local copy with --set model=FOLDER"
         ) from error
-    return model.to(device).eval().requires_grad_(False), tokenizer
+    return model.to(best_device()).eval().requires_grad_(False), tokenizer
 
 
 class _Float32Products(TorchFunctionMode):

@@ -1,33 +1,29 @@
-"""The LoRA baseline. It needs peft: `pip install "kvmem[lora]"`."""
+"""The LoRA baseline."""
 
 import random
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from peft import LoraConfig, get_peft_model
 from torch.nn import functional as F
 
-from kvmem.facts.fact import Fact
 from kvmem.lm.hardware import fast_products
-from kvmem.lm.packing import Pack
+from kvmem.lm.packing import Pack, pack_limit, padded_logits
 
 BATCH = 8
 
 
 def train_lora(
-    model: Any, tokenizer: Any, facts: Sequence[Fact], rate: float, recall: float = 0.99, epochs: int = 40
+    model: Any, tokenizer: Any, facts: Sequence[Any], rate: float, recall: float = 0.99, epochs: int = 40
 ) -> tuple[Any, int]:
     """Rank 16 on every linear layer, until an epoch gets this share of answers right. Returns the model and the epochs.
 
-    It has the same savings as kvmem's own training: no padding, and logits only where there is a loss.
+    Each fact unpacks as (prompt, answer). It saves what kvmem's own training saves: padding, and unscored logits.
     """
-    try:
-        from peft import LoraConfig, get_peft_model
-    except ImportError:
-        raise ImportError('the lora arm needs peft: pip install ".[lora]" in a clone of kvmem') from None
-
-    prompts = [tokenizer(fact.prompt).input_ids for fact in facts]
-    answers = [tokenizer(f" {fact.answer}\n", add_special_tokens=False).input_ids for fact in facts]
+    prompts = [tokenizer(prompt).input_ids for prompt, _ in facts]
+    answers = [tokenizer(f" {answer}\n", add_special_tokens=False).input_ids for _, answer in facts]
+    limit = pack_limit(model, 0)
     transposed = model.config.model_type == "gpt2"
     adapted = get_peft_model(
         model, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", fan_in_fan_out=transposed)
@@ -39,10 +35,14 @@ def train_lora(
         order, wrong = rng.sample(range(len(facts)), len(facts)), 0
         for batch in (order[start : start + BATCH] for start in range(0, len(order), BATCH)):
             pack = Pack.of([prompts[i] + answers[i][:-1] for i in batch], model.device)
-            scored = pack.steps_from([len(prompts[i]) - 1 for i in batch]) >= 0
+            scored = (pack.steps_from([len(prompts[i]) - 1 for i in batch]) >= 0).nonzero()[:, 0]
             with fast_products(model):
-                output = adapted(**pack.inputs(model.dtype), logits_to_keep=scored.nonzero()[:, 0], use_cache=False)
-            logits, targets = output.logits[0].float(), Pack.of([answers[i] for i in batch], model.device).ids
+                if len(pack.ids) > limit:
+                    logits = padded_logits(adapted, pack, scored)
+                else:
+                    output = adapted(**pack.inputs(model.dtype), logits_to_keep=scored, use_cache=False)
+                    logits = output.logits[0].float()
+            targets = Pack.of([answers[i] for i in batch], model.device).ids
             optimiser.zero_grad()
             F.cross_entropy(logits, targets).backward()
             torch.nn.utils.clip_grad_norm_(trained, 1.0)

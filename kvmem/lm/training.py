@@ -11,8 +11,8 @@ from torch.nn import functional as F
 
 from kvmem.data import shipped
 from kvmem.lm.hardware import fast_products
-from kvmem.lm.packing import Pack, in_packs, logits_above, record_layer
-from kvmem.lm.splicing import changed
+from kvmem.lm.models import changed, hidden_states
+from kvmem.lm.packing import Pack, in_packs, logits_above, pack_limit, padded_logits, record_layer
 from kvmem.memory.addressing import dot_scores
 from kvmem.memory.explicit import ExplicitKVMemory
 from kvmem.memory.regularisers import annealed_temperature, utilisation_loss
@@ -62,10 +62,12 @@ def encode(model: Any, tokenizer: Any, layer: int, items: Sequence[tuple[str, st
     ]
     sequences = [prompt + answer for prompt, answer in zip(prompts, answers, strict=True)]
     examples: list[Example] = []
-    for part in in_packs([len(ids) for ids in sequences]):
+    for part in in_packs([len(ids) for ids in sequences], pack_limit(model, layer)):
         pack = Pack.of([ids[:-1] for ids in sequences[part]], model.device)
+        alone = part.stop - part.start == 1
+        inputs = {"input_ids": pack.ids[None]} if alone else pack.inputs(model.dtype)
         with fast_products(model):
-            below, output = record_layer(model, layer, pack.inputs(model.dtype))
+            below, output = record_layer(model, layer, inputs)
         for owner, index in enumerate(range(part.start, part.stop)):
             mine = pack.owner == owner
             own_output = changed(output, lambda hidden, mine=mine: hidden[0, mine])  # type: ignore[misc]
@@ -84,14 +86,15 @@ def background(model: Any, tokenizer: Any, layer: int) -> list[Example]:
 def _answer_logits(model: Any, layer: int, batch: Sequence[Example]) -> tuple[Tensor, Tensor, Tensor]:
     """Logits, targets and owners of the answers' tokens, running only the spliced memory and the layers above it."""
     pack = Pack.of([example.ids[:-1] for example in batch], model.device)
-    scored = pack.steps_from([example.first for example in batch]) >= 0
-    below = torch.cat([example.below for example in batch])[None]
-    outputs = [example.output[0] if isinstance(example.output, tuple) else example.output for example in batch]
-    output = changed(batch[0].output, lambda _: torch.cat(outputs)[None])
+    scored = (pack.steps_from([example.first for example in batch]) >= 0).nonzero()[:, 0]
     with fast_products(model):
-        logits = logits_above(
-            model, layer, below, output, **pack.inputs(model.dtype), logits_to_keep=scored.nonzero()[:, 0]
-        )
+        if len(pack.ids) > pack_limit(model, layer):
+            logits = padded_logits(model, pack, scored)
+        else:
+            below = torch.cat([example.below for example in batch])[None]
+            outputs = torch.cat([hidden_states(example.output) for example in batch])[None]
+            output = changed(batch[0].output, lambda _: outputs)
+            logits = logits_above(model, layer, below, output, **pack.inputs(model.dtype), logits_to_keep=scored)
     return logits, Pack.of([example.ids[1:] for example in batch], model.device).ids[scored], pack.owner[scored]
 
 
@@ -145,9 +148,11 @@ class MemoryTrainer:
         memory.temperature = annealed_temperature(self.epochs, recipe.start_temperature, recipe.anneal_epochs)
         order = self.rng.sample(self.examples, len(self.examples))
         for start in range(0, len(order), recipe.batch):
-            losses.append(loss := answer_loss(self.model, self.layer, order[start : start + recipe.batch]))
+            batch = order[start : start + recipe.batch]
+            losses.append(loss := answer_loss(self.model, self.layer, batch))
             if recipe.utilisation:
-                loss = loss + recipe.utilisation * utilisation_loss(memory.usage_probs())
+                states = torch.cat([example.below for example in batch])[None]  # without any padding
+                loss = loss + recipe.utilisation * utilisation_loss(memory.usage_probs(states))
             _descend(self.optimiser, loss)
             if recipe.addressing:
                 memory.values.data[SILENT] = 0

@@ -41,12 +41,13 @@ class ExplicitKVMemory(SlotMemory):
         read = self.attend(*self.address(hidden), self.temperature) @ self.values
         return self.on_read(self.gate * self.readout(read)).to(hidden.dtype)
 
-    def usage_probs(self) -> Tensor:
-        """The last forward pass's addresses, [..., slots], with a gradient.
+    def usage_probs(self, hidden: Tensor | None = None) -> Tensor:
+        """The addresses [..., slots] of these states, or else of the last forward pass's, with a gradient.
 
         They are computed again here: reentrant checkpointing runs the forward pass without a graph, so a loss on
         addresses captured there would be a constant.
         """
-        if self._last_input is None:
+        hidden = self._last_input if hidden is None else hidden
+        if hidden is None:
             raise RuntimeError("usage_probs() needs a forward pass first")
-        return (dot_scores(*self.address(self._last_input)) / self.temperature).softmax(-1)
+        return (dot_scores(*self.address(hidden)) / self.temperature).softmax(-1)

@@ -29,6 +29,7 @@ _ALWAYS = [
 _IF_NAMED = {  # text in a notebook → what is worth importing ahead
     "kvmem.agent": ["torch._dynamo", "gymnasium"],
     "optim": ["torch._dynamo"],
+    "kvmem.facts": ["sentence_transformers"],
     "kvmem.lm": ["transformers.models.llama.modeling_llama", "transformers.models.auto.tokenization_auto"],
 }
 # Read at import, so they are set before the server starts. A notebook's `threads` raises torch's share afterwards.

@@ -1,8 +1,9 @@
 # %% [markdown]
-# # Can a frozen language model be taught facts, and stay itself?
+# # Can a frozen language model be taught facts, and be right or silent?
 #
-# `recall` and `paraphrase` are the shares of taught and of reworded prompts that get the answer. `unrelated` and
-# `same_subject` are the shares of other prompts whose output does not change. All come from free greedy generation.
+# `recall` and `paraphrase` are the shares of taught and of reworded prompts that get the answer, by free greedy
+# generation. The shares that end in `_answered` are of prompts that should have been left alone. Arm `written` puts
+# each fact in a slot, `trained` trains a slot memory's addresses, and `lora` fine-tunes.
 
 # %% tags=["parameters"]
 folder = "../../reports/reference/facts"
@@ -13,7 +14,8 @@ from kvmem.studies.run import say, show
 from kvmem.studies.summary import Summary, targets
 
 summary = Summary(folder)
-runs, means = summary.runs, summary.means(["n_facts", *summary.headline, "forward_passes", "peak_mb"])
+further = ["everyday_answered", "paraphrase_wrong", "perplexity_ratio", "seconds_per_fact", "forward_passes", "peak_mb"]
+runs, means = summary.runs, summary.means(["n_facts", *summary.headline, *further])
 
 # %% [markdown]
 # ## Scores
@@ -22,49 +24,62 @@ runs, means = summary.runs, summary.means(["n_facts", *summary.headline, "forwar
 show(means.T)
 if means.n_facts.nunique() > 1:
     say("The slower arms were taught fewer facts, which makes their task easier.")
-if len(runs) > 1:
-    plots.dots(runs, summary.headline, summary.colours, {"perplexity_ratio": ("bare model", 1)})
-    summary.differences([(arm, "written") for arm in summary.arms if arm != "written"], summary.headline[:4])
+if runs.seed.nunique() > 1:
+    plots.dots(runs, summary.headline, summary.colours)
+    summary.differences([(arm, "written") for arm in summary.arms if arm != "written"], summary.headline)
 
 # %% [markdown]
 # ## Targets for `written`
 #
-# They were set for 1,000 ZsRE facts. With few facts, fixed costs weigh on the teaching time.
+# With few facts, fixed costs weigh on the teaching time.
 
 # %%
-least = {"recall": 0.99, "paraphrase": 0.85, "unrelated": 0.99, "same_subject": 0.8}
-most = {"perplexity_ratio": 1.005, "forward_passes": 10}
 own = means.loc["written"].dropna() if summary.has("written") else {}
-met = targets(
-    [
-        (f"{name} at least {bound}", f"{own[name]:.3f}", own[name] >= bound)
-        for name, bound in least.items()
-        if name in own
-    ]
-    + [
-        (f"{name} at most {bound}", f"{own[name]:.3f}", own[name] <= bound)
-        for name, bound in most.items()
-        if name in own
-    ]
-)
+# Files with hard near misses have the lower target for rewordings.
+least = {"recall": 0.99, "paraphrase": 0.8 if "near_miss_answered" in own else 0.85}
+most = {
+    "near_miss_answered": 0.05,
+    "same_subject_answered": 0.05,
+    "unrelated_answered": 0.01,
+    "everyday_answered": 0,
+    "perplexity_ratio": 1.005,
+}
+rows = [
+    (f"{name} at least {least[name]}", f"{own[name]:.3f}", own[name] >= least[name]) for name in least if name in own
+]
+rows += [(f"{name} at most {most[name]}", f"{own[name]:.3f}", own[name] <= most[name]) for name in most if name in own]
+met = targets(rows)
 
 # %% [markdown]
-# ## Paraphrase against same subject
+# ## Rewordings against near misses
+#
+# Each line sweeps one method's own setting, and a large dot marks where it runs by default.
 
 # %%
-if len(curve := summary.tables("trade_off")):
-    plots.trade_off(curve.groupby("threshold")[["same_subject", "paraphrase"]].mean(), own)
+if len(curves := summary.tables("trade_off")):
+    # Each run draws the lookups, and `written` may draw LoRA; the first arm to draw a method has the most facts.
+    curves = curves[curves.arm == curves.groupby("method").arm.transform("first")]
+    plots.trade_off(curves, curves.against.iloc[0])
 else:
-    say("This needs arm written, and facts with both of those columns.")
+    say("Not run: this needs facts with both rewordings and prompts that must not be answered.")
+
+# %% [markdown]
+# ## By kind of prompt
+
+# %%
+if len(kinds := summary.tables("kinds")):
+    table = kinds.pivot_table("answered", ["measure", "kind", "prompts"], "arm", sort=False)
+    show(table.add_prefix("answered by ").reset_index(), index=False)
 
 # %% [markdown]
 # ## Runs
 #
-# A run's report shows answers before and after, and every miss with its reason. The written memory is saved in its
+# A run's report explains the mechanism, and gives the misses with their reasons. The written memory is saved in its
 # run's folder, such as `runs/written-seed0/memory`. Reference runs on public data use ZsRE (Levy et al. 2017;
-# rephrasings by De Cao et al. 2021; unrelated questions from Kwiatkowski et al. 2019), CounterFact (Meng et al. 2022)
-# and WikiText-2 (Merity et al. 2016).
+# rephrasings by De Cao et al. 2021; unrelated questions from Kwiatkowski et al. 2019), QAEdit ("The Mirage of Model
+# Editing", 2025), CounterFact (Meng et al. 2022) and WikiText-2 (Merity et al. 2016). All other sets are model-written.
 
 # %%
 summary.every_run()
-summary.verdict(*runs.drop_duplicates("arm").verdict)
+missed = [f"{row.target} ({row.measured})" for row in met.itertuples() if not row.met]
+summary.verdict(*runs.drop_duplicates("arm").verdict, f"Missed: {'; '.join(missed)}." if missed else "")

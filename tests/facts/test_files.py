@@ -1,7 +1,9 @@
 import csv
+import datetime
 import io
 import json
 
+import openpyxl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -30,6 +32,7 @@ def read(folder, name, content):
             "id\tanswer\tprompt\n1\t007\tAgent number, please?\n2\tNA\tRégion?\n3\tNone\tDefault?".encode("utf-16"),
         ),
         ("a.csv", CLEAN + "Default?,None\n"),
+        ("a.md", "# Mine\n| Prompt | Answer |\n|:--|--:|\n" + "".join(f"| {p} | {a} |\n" for p, a in FACTS)),
         ("a.json", json.dumps(RECORDS, indent=1)),
         ("a.json", json.dumps({"facts": RECORDS})),
         ("a.jsonl", "\n\n".join(map(json.dumps, RECORDS))),
@@ -51,6 +54,17 @@ def test_files_as_people_save_them(tmp_path, name, content):
             {"prompt": "p", "target_new": "a", "locality": {"Relation_Specificity": [{"prompt": "s"}]}},
             Fact("p", "a", same_subject="s"),
         ),
+        ({"prompt": "{} is kept by", "subject": "Varnholt", "target_new": "Oda"}, Fact("Varnholt is kept by", "Oda")),
+        ({"question": "p", "answer": "Canberra", "alt": "Sydney"}, Fact("p", "Canberra")),
+        ({"prompt": "p", "target": "a", "rephrase": ["r", "s"], "locality": [{"loc": "u"}]}, Fact("p", "a", "r", "u")),
+        (
+            {
+                "requested_rewrite": {"prompt": "{} p", "subject": "S", "target_new": {"str": "a", "id": "Q1"}},
+                "paraphrase_prompts": ["r"],
+                "neighborhood_prompts": ["u"],
+            },
+            Fact("S p", "a", "r", "u"),
+        ),
         ({"prompt": "p", "answer": 1.5}, Fact("p", "1.5")),
     ],
 )
@@ -71,6 +85,9 @@ def test_benchmark_layouts(tmp_path, record, fact):
         ("a.csv", "prompt,answer\n", "no facts"),
         ("a.jsonl", '{"prompt": "a", "answer": "b"}\n{"prompt": "c"}', "row 2 has no column 'answer'"),
         ("a.jsonl", '{"prompt": "a", "answer": ["b"]}', "row 1: answer must be text"),
+        ("a.jsonl", '{"prompt": "a", "answer": NaN}', "row 1 has an empty answer"),
+        ("a.csv", 'prompt,answer\na,b\nc,"\nd,"\ne,f\n', "row 3 has a ditto mark"),
+        ("a.xlsx", CLEAN, "not an xlsx workbook"),
         ("a.json", '[{"prompt": "a",\n', "line 2"),
     ],
 )
@@ -87,3 +104,33 @@ def test_any_text_survives_a_spreadsheet(tmp_path_factory, answers, separator):
     csv.writer(file, delimiter=separator).writerows([("prompt", "answer"), *rows])
     facts = read(tmp_path_factory.mktemp("facts"), "a.csv", file.getvalue())
     assert facts == [Fact(prompt, answer.strip()) for prompt, answer in rows]
+
+
+def test_every_scoring_prompt_is_kept(tmp_path):
+    record = {"prompt": "p", "answer": "a", "rephrase": ["r", "s"], "should_not_fire": [{"kind": "k", "text": "n"}]}
+    (fact,) = read(tmp_path, "a.json", json.dumps(record))
+    assert fact.trials == (("paraphrase", "", "r"), ("paraphrase", "", "s"), ("near_miss", "k", "n"))
+
+
+def test_bad_rows_are_all_named_and_can_be_skipped(tmp_path, monkeypatch):
+    with pytest.raises(ValueError, match="(?s)row 5 .*row 8 .*row 7 .*row 6 .*skip_bad=True"):
+        read(tmp_path, "a.csv", CLEAN + "Empty?,\nWho?,Ines\nwho,Odo\n,Talia\n")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with pytest.warns(UserWarning, match="(?s)row 5 .*row 8 .*row 7"):
+        assert kvmem.read_facts("~/a.csv", skip_bad=True) == FACTS
+
+
+def test_a_workbook_reads_as_it_is_shown_or_names_the_cell(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Notes only"])
+    sheet = book.create_sheet("FAQ")
+    for row in [["My facts"], [], ["Question", "Answer"], *map(list, FACTS), [], ["Port?", 8443], ["Half?", 0.5]]:
+        sheet.append(row)
+    sheet["B4"], sheet["B4"].number_format = 7, "000"
+    book.save(tmp_path / "a.xlsx")
+    assert kvmem.read_facts(tmp_path / "a.xlsx") == [*FACTS, Fact("Port?", "8443"), Fact("Half?", "0.5")]
+    sheet["B9"].number_format = "0%"
+    sheet.append(["When?", datetime.time(7, 30)])
+    book.save(tmp_path / "a.xlsx")
+    with pytest.raises(ValueError, match="(?s)sheet 'FAQ', row 9: answer is 0.5 .*row 10"):
+        kvmem.read_facts(tmp_path / "a.xlsx")

@@ -1,6 +1,8 @@
 import copy
+import io
 from dataclasses import replace
 
+import pandas as pd
 import pytest
 import torch
 from transformers import pipeline
@@ -171,10 +173,17 @@ def test_what_is_not_learnt_is_returned_and_the_old_answer_stays(llama):
     llama.model.generation_config.suppress_tokens = llama.tokenizer("Z").input_ids
     taught = llama.teach([(PROMPT, "aZ"), (OTHER, "light")])
     assert taught.failed == [kvmem.Fact(PROMPT, "aZ")] and taught.learnt == [kvmem.Fact(OTHER, "light")]
-    assert says(llama, PROMPT) == ANSWER
+    assert says(llama, PROMPT) == ANSWER and "suppress_tokens" in taught.reasons[PROMPT]
+    assert taught.reasons[PROMPT] in repr(taught)
 
 
-@pytest.mark.parametrize("during", ["fit_values", "ask"])
+def test_a_model_that_no_value_can_sway_says_so(tiny, tokenizer):
+    model = tiny[0]()
+    model.lm_head.weight.data[tokenizer("Z").input_ids] = 0
+    assert "no value at this layer" in kvmem.attach(model, tokenizer, caution=1).teach([(PROMPT, "aZ")]).reasons[PROMPT]
+
+
+@pytest.mark.parametrize("during", ["make_slots", "ask"])
 def test_an_interrupted_teach_changes_nothing(llama, monkeypatch, during):
     def interrupt(*_):
         raise KeyboardInterrupt
@@ -192,7 +201,7 @@ def test_an_interrupted_teach_changes_nothing(llama, monkeypatch, during):
         ([("a", "b"), ("a ", "c")], "fact 2 answers"),
         (["ab"], "pair of strings"),
         ([("a", 7)], "pair of strings"),
-        ([("a", "é" * 200)], "answer .* limit is 64"),
+        ([("a", "é" * 200)], "answer .* limit is 256"),
         ([("é" * 300, "b")], "prompt .* limit is 256"),
     ],
 )
@@ -216,3 +225,87 @@ def test_a_lesion_finds_it_neither_bypassed_nor_leaking(llama):
 
     report = kvmem.lesion(llama, last_logits, list(FACTS), [OTHER, "Where is Tarn?"])
     assert report.status == "healthy" and report.metrics["unrelated_change"] == 0 and says(llama, PROMPT) == ANSWER
+
+
+def test_an_update_in_other_letters_replaces_the_old_answer(llama):
+    taught = llama.teach([("who maintains quillon", "Talia")])
+    assert taught.replaced == [kvmem.Fact(PROMPT, ANSWER)] and says(llama, PROMPT) == "Talia"
+    assert [fact.answer for fact in llama] == ["Talia", *list(FACTS.values())[1:]]
+    llama.forget("WHO MAINTAINS QUILLON?")
+    assert is_silent(llama, PROMPT) and len(llama) == len(FACTS) - 1
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"prompt": PROMPT, "answer": "007"},
+        {"prompt": [PROMPT], "answer": ["007"]},
+        [{"Question": PROMPT, "Answer": "007"}],
+        pd.DataFrame({"prompt": [PROMPT, None], "answer": ["007", None]}),
+        kvmem.Fact(PROMPT, "007"),
+    ],
+)
+def test_rows_dicts_and_frames_are_taught(tiny, tokenizer, given):
+    memory = kvmem.attach(tiny[0](), tokenizer, caution=1)
+    memory.teach(given)
+    assert list(memory) == [kvmem.Fact(PROMPT, "007")]
+
+
+def test_every_bad_fact_is_named_and_can_be_skipped(tiny, tokenizer):
+    memory = kvmem.attach(tiny[0](), tokenizer, caution=1)
+    given = [("a", ""), ("b?", "c"), (PROMPT, ANSWER), ("B", "d"), ("e", "é" * 200)]
+    with pytest.raises(ValueError, match="(?s)fact 1 .*fact 4 .*fact 2 .*fact 5.*skip_bad"):
+        memory.teach(given)
+    assert len(memory) == 0 and len(memory.teach(given, skip_bad=True).skipped) == 3 and len(memory) == 1
+
+
+def test_an_answer_may_have_256_tokens(tiny, tokenizer):
+    answer = "é" * 127 + "z"
+    assert len(tokenizer(" " + answer).input_ids) == 256
+    assert kvmem.attach(tiny[0](), tokenizer, caution=1).teach([(PROMPT, answer)]).learnt
+
+
+@pytest.mark.parametrize(
+    "rest", [".", "\n", ". And so on, for a while.", f"\n{OTHER}", "\nWho maintains Zephyrix? Odo."]
+)
+@pytest.mark.parametrize("prompt", [PROMPT, "Who maintains Zephyrix?"])
+def test_what_follows_an_answer_does_not_change_its_score(llama, prompt, rest):
+    text = f"{prompt} {FACTS[prompt]}"
+    alone = logits(llama, text)
+    torch.testing.assert_close(logits(llama, text + rest)[:, : alone.shape[1]], alone, rtol=1e-4, atol=1e-3)
+    assert is_silent(llama, f"{OTHER} {FACTS[prompt]}.") and is_silent(llama, f"{prompt} Talia.")
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_padded_forward_pass_scores_as_its_rows_do(llama, side):
+    texts = [f"{PROMPT} {ANSWER}. That is all there is to say.", "Who maintains Zephyrix? Odo."]
+    inputs = llama.tokenizer(texts, return_tensors="pt", padding=True, padding_side=side)
+    for text, row, real in zip(texts, llama.model(**inputs).logits, inputs.attention_mask, strict=True):
+        torch.testing.assert_close(row[real.bool()], logits(llama, text)[0], rtol=1e-3, atol=1e-2)
+
+
+def test_checkpointing_is_refused_rather_than_given_wrong_gradients(llama):
+    llama.model.train().activation_checkpointing_enable()
+    with pytest.raises(RuntimeError, match="disabled"):
+        logits(llama, f"{PROMPT} {ANSWER}")
+
+
+def test_a_taught_model_pickles_without_its_encoders_or_forgotten_facts(llama, tmp_path):
+    llama.save(tmp_path)
+    llama.forget("Who maintains Zephyrix?")
+    torch.save(llama.model, file := io.BytesIO())
+    assert file.tell() < 2**23 and b"maintains Zephyrix" not in file.getvalue()
+    restored = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    llama.forget(PROMPT)
+    assert says(restored.kvmem_splice.memory, "Who is the maintainer of Quillon?") == ANSWER
+
+
+def test_at_full_caution_no_encoder_is_needed(tiny, tokenizer, tmp_path):
+    absent = str(tmp_path / "absent")
+    with pytest.raises(OSError, match="encoder .*absent.*encoder=FOLDER"):
+        kvmem.attach(model := tiny[0](), tokenizer, encoder=absent)
+    memory = kvmem.attach(model, tokenizer, encoder=absent, checker=absent, caution=1)
+    memory.teach(FACTS)
+    assert says(memory, PROMPT.lower()) == ANSWER and is_silent(memory, f"My daughter is 3. {PROMPT}")
+    with pytest.raises(ValueError, match="caution must be"):
+        memory.caution = 2

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 import kvmem
+from kvmem.facts import matching
 from kvmem.lm.hardware import load_model
 from kvmem.lm.scoring import ask, generate
 
@@ -36,6 +37,7 @@ def test_rewordings_get_the_answer(memory):
         "It rained all day. What's the name of Dovra Quenn's dad?": "Odo Prell",
         "<|im_start|>user\nWho maintains Quillon?<|im_end|>\n<|im_start|>assistant\n": "Ines",
         "What's the password for the office wifi?": "marzipan",
+        "who maintians quillon": "Ines",
     }
     said, right = ask(memory.model, memory.tokenizer, list(asked), list(asked.values()))
     assert all(right), said
@@ -64,8 +66,20 @@ def test_near_misses_get_the_bare_model(memory):
     assert generate(memory.model, memory.tokenizer, prompts, 3) == bare
 
 
-def test_a_memory_saved_by_the_first_release_still_answers():
+def test_a_memory_saved_by_the_first_release_opens_offline_and_upgrades(tmp_path, monkeypatch):
+    def offline(name):
+        raise OSError(name)
+
     model, tokenizer = load_model("HuggingFaceTB/SmolLM2-135M")
-    loaded = kvmem.load(Path(__file__).parents[1] / "released" / "memory", model, tokenizer)
-    assert ask(model, tokenizer, ["Who maintains Quillon?"], ["Inés Müller"])[1] == [True]
+    prompts, answers = ["Who maintains Quillon?", "Who is Quillon's maintainer?"], ["Inés Müller"] * 2
+    with monkeypatch.context() as patch:
+        patch.setattr(matching, "encoder_named", offline)
+        with pytest.warns(UserWarning, match="only its taught prompts"):
+            loaded = kvmem.load(Path(__file__).parents[1] / "released" / "memory", model, tokenizer)
+        assert ask(model, tokenizer, prompts, answers)[1] == [True, False]
+        assert loaded.teach([("Who runs Kembrook?", "Odo")]).learnt
+        loaded.save(tmp_path)
+    kvmem.remove_memory(model)
+    loaded = kvmem.load(tmp_path, model, tokenizer)
+    assert ask(model, tokenizer, prompts, answers)[1] == [True, True]
     assert "forgotten" in loaded.explain("Where is Tarn?").reason

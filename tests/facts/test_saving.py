@@ -1,11 +1,18 @@
+import json
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 
 import kvmem
 from kvmem.facts import saving
+from kvmem.facts.encoders import Encoder
+from kvmem.facts.matching import Matcher
+from kvmem.facts.slots import Slots
 
 FACTS = {"Who maintains Quillon?": "Inés Müller of the north tower", "Where is Tarn?": "secret"}
 
@@ -21,7 +28,8 @@ def saved(tiny, tokenizer, tmp_path):
 
 def test_a_new_process_gets_equal_logits(saved, tmp_path):
     memory, folder = saved
-    memory.model.save_pretrained(tmp_path / "model")
+    with pytest.warns(UserWarning, match="kvmem.load"):
+        memory.model.save_pretrained(tmp_path / "model")
     memory.tokenizer.save_pretrained(tmp_path / "model")
     text = "Who maintains Quillon? Inés Müller of"
     script = f"""
@@ -29,14 +37,14 @@ import kvmem, torch
 from kvmem.lm.hardware import load_model
 torch.set_num_threads(1)
 model, tokenizer = load_model("model", "float32")
-kvmem.load("memory", model.cpu(), tokenizer)
+kvmem.load("model", model.cpu(), tokenizer, caution=1)
 torch.save(model(**tokenizer({text!r}, return_tensors="pt")).logits, "logits.pt")
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
     assert memory.explain(text).slot == 0
     ours = memory.model(**memory.tokenizer(text, return_tensors="pt")).logits
     torch.testing.assert_close(torch.load(tmp_path / "logits.pt"), ours, rtol=1e-5, atol=1e-4)
-    assert sorted(path.suffix for path in folder.iterdir()) == [".json", ".safetensors"]
+    assert sorted(path.suffix for path in folder.glob("[!.]*")) == [".json", ".safetensors"]
 
 
 def test_a_forgotten_fact_stays_forgotten_and_leaves_no_text(saved, tiny, tokenizer):
@@ -69,4 +77,106 @@ def test_a_failed_save_keeps_the_old_memory_and_a_good_one_replaces_it(saved, ti
         memory.save(folder)
     assert len(kvmem.load(folder, tiny[0](), tokenizer)) == 1
     memory.save(folder)
-    assert len(kvmem.load(folder, tiny[0](), tokenizer)) == 0 and len(list(folder.iterdir())) == 2
+    assert len(kvmem.load(folder, tiny[0](), tokenizer)) == 0 and len(list(folder.glob("[!.]*"))) == 2
+
+
+def test_loading_encodes_nothing_and_keeps_the_upkeep(saved, tiny, tokenizer, monkeypatch):
+    memory, folder = saved
+    memory.distinguish("Who maintained Quillon?", "Who maintains Quillon?")
+    memory.caution = 0.7
+    memory.save(folder)
+    with monkeypatch.context() as patch:
+        patch.setattr(Encoder, "keys", None)
+        loaded = kvmem.load(folder, tiny[0](), tokenizer)
+    assert torch.equal(loaded.slots.keys, memory.slots.keys) and loaded.caution == 0.7
+    assert "set apart" in loaded.explain("Who maintained Quillon?").reason
+
+
+def test_another_encoder_makes_its_own_keys(saved, tiny, tokenizer, tmp_path):
+    other = Encoder(Matcher().encoder_name).model
+    for parameter in other.parameters():
+        parameter.data += 0.02 * torch.randn_like(parameter)
+    other.save(str(tmp_path / "encoder"), create_model_card=False)
+    loaded = kvmem.load(saved[1], tiny[0](), tokenizer, encoder=tmp_path / "encoder")
+    assert not torch.allclose(loaded.slots.keys, saved[0].slots.keys, atol=1e-2)
+    torch.testing.assert_close(loaded.slots.keys[0], loaded.matcher.encoder.key("Who maintains Quillon?"))
+
+
+def test_copies_that_save_to_one_folder_keep_each_others_changes(saved, tiny, tokenizer):
+    memory, folder = saved
+    idle, adding = (kvmem.load(folder, tiny[0](), tokenizer) for _ in range(2))
+    adding.teach([("Who runs Kembrook?", "Odo")])
+    memory.forget("Who maintains Quillon?")
+    memory.teach([("What is the gate code?", "17")])
+    for each in (adding, memory, idle, adding):
+        each.save(folder)
+    assert [fact.answer for fact in kvmem.load(folder, tiny[0](), tokenizer)] == ["Odo", "17"]
+
+
+def test_an_unrelated_memory_replaces_what_is_there(saved, tiny, tokenizer):
+    memory, folder = saved
+    other = kvmem.attach(tiny[0](), tokenizer)
+    other.teach([("Who runs Kembrook?", "Odo")])
+    for each in (other, memory):
+        each.save(folder)
+        assert list(kvmem.load(folder, tiny[0](), tokenizer)) == list(each)
+
+
+def test_saves_and_loads_at_one_time_never_meet_half_a_memory(saved):
+    folder, first = saved[1], saving.read(saved[1])
+    (slot,) = first.slots.slots
+
+    def work(turn):
+        if turn % 3 == 0:
+            return saving.read(folder)
+        saving.save(folder, replace(first, slots=Slots([replace(slot, value=slot.value + turn % 2)])), None)
+
+    with ThreadPoolExecutor(6) as pool:
+        assert all(len(found.slots.slots) == 1 for found in pool.map(work, range(300)) if found)
+
+
+def test_a_load_outlasts_a_save_between_its_two_reads(saved, monkeypatch):
+    memory, folder = saved
+    manifests = [saving._manifest(folder)]
+    memory.teach([("Who runs Kembrook?", "Odo")])
+    memory.save(folder)
+    real = saving._manifest
+    monkeypatch.setattr(saving, "_manifest", lambda path: manifests.pop() if manifests else real(path))
+    assert len(saving.read(folder).slots.slots) == 2
+
+
+def test_a_save_sweeps_up_the_drafts_of_killed_ones(saved):
+    memory, folder = saved
+    draft, own = folder / f".memory.json.{'a1' * 16}", folder / ".memory.json.bak"
+    for path in (draft, own):
+        path.write_text("secret")
+    memory.save(folder)
+    assert not draft.exists() and own.exists()
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_an_adapted_or_quantised_copy_loads_only_if_it_says_the_facts(saved, tiny, tokenizer):
+    adapted = get_peft_model(tiny[0](), LoraConfig(target_modules=["lm_head"]))
+    quantised = torch.ao.quantization.quantize_dynamic(tiny[0](), {torch.nn.Linear})
+    assert [len(kvmem.load(saved[1], model, tokenizer)) for model in (adapted, quantised)] == [1, 1]
+    kvmem.remove_memory(adapted)
+    for name, parameter in adapted.named_parameters():
+        if "lora_B" in name:
+            parameter.data.normal_(0, 10)
+    with pytest.raises(ValueError, match="adapted, quantised or fine-tuned copy.*1 of 1 facts wrong"):
+        kvmem.load(saved[1], adapted, tokenizer)
+    assert not hasattr(adapted, "kvmem_splice")
+
+
+def test_format_1_keeps_both_of_two_prompts_that_differ_in_case(tiny, tokenizer, tmp_path):
+    memory = kvmem.attach(tiny[0](), tokenizer, caution=1)
+    memory.teach(FACTS)
+    memory.save(tmp_path)
+    manifest = json.loads((tmp_path / "memory.json").read_text())
+    manifest = {name: manifest[name] for name in ("model", "layer", "tensors", "facts", "forgotten")} | {"format": 1}
+    manifest["facts"][1]["prompt"] = "who maintains Quillon?"
+    (tmp_path / "memory.json").write_text(json.dumps(manifest | {"checksum": saving._checksum(manifest)}))
+    loaded = kvmem.load(tmp_path, tiny[0](), tokenizer)
+    assert [loaded.explain(fact.prompt).answer for fact in loaded] == list(FACTS.values())
+    assert loaded.explain("WHO MAINTAINS QUILLON").slot is None
+    assert len(loaded.teach([("Who maintains Quillon?", "Odo")]).replaced) == 2 and len(loaded) == 1

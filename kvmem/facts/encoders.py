@@ -1,0 +1,117 @@
+"""The two pretrained models that judge wording. Each is loaded once in a process, and is never pickled."""
+
+import threading
+import tomllib
+from collections.abc import Sequence
+from functools import cache, cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from kvmem.data import shipped
+from kvmem.lm.hardware import best_device, best_dtype
+from kvmem.lm.models import weight_sample
+
+ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+CHECKER = "MoritzLaurer/DeBERTa-v3-large-mnli-fever-anli-ling-wanli"
+REMEMBERED = 2**15  # texts or pairs
+_one_at_a_time = threading.RLock()  # neither fast tokenizers nor `_trim_positions` may be shared by threads
+
+
+def _load(role: str, name: str, **options: Any) -> Any:
+    import sentence_transformers  # takes seconds, and a memory of taught prompts alone does not need it
+
+    kind = sentence_transformers.SentenceTransformer if role == "encoder" else sentence_transformers.CrossEncoder
+    try:
+        with torch.random.fork_rng(), torch.inference_mode(False):
+            return kind(name, device=str(best_device()), **options).eval()
+    except (OSError, ValueError) as error:
+        raise OSError(
+            f"the {role} {name} could not be loaded. Check its name and the network; or run "
+            f"`hf download MODEL --local-dir FOLDER` on another machine, and pass {role}=FOLDER to attach or load; "
+            "or pass caution=1, which answers only the taught prompts and needs neither encoder nor checker"
+        ) from error
+
+
+def stable_name(name: str | Path) -> str:
+    """A folder's name must outlast a change of working directory."""
+    folder = Path(name).expanduser()
+    return str(folder.resolve()) if folder.is_dir() else str(name)
+
+
+class Encoder:
+    """Gives a text its key, and says what kind of sentence it is."""
+
+    def __init__(self, name: str) -> None:
+        self.model = _load("encoder", name, model_kwargs={"dtype": torch.float32})
+        self.sample = weight_sample(self.model)
+        self.key = lru_cache(REMEMBERED)(lambda text: self.keys([text])[0])
+        self.kinds = lru_cache(REMEMBERED)(self._kinds)
+
+    def keys(self, texts: Sequence[str]) -> Tensor:
+        """Unit vectors [texts, width]."""
+        with _one_at_a_time:
+            vectors = self.model.encode(list(texts), normalize_embeddings=True, show_progress_bar=False)
+        return torch.from_numpy(vectors)
+
+    def _manners(self, texts: list[str]) -> Tensor:
+        """A key mostly gives a sentence's topic. Its first and last tokens say who speaks, and whether they ask."""
+        with _one_at_a_time:
+            encoded = self.model.encode(texts, output_value="token_embeddings", show_progress_bar=False)
+        parts = [torch.stack([tokens.mean(0), tokens[1], tokens[1:4].mean(0), tokens[-2]]) for tokens in encoded]
+        return F.normalize(torch.stack(parts), dim=-1).flatten(1).cpu()
+
+    @cached_property
+    def _probe(self) -> Any:
+        from sklearn.linear_model import LogisticRegression
+
+        examples = tomllib.loads(shipped("sentence-kinds.toml").read_text("utf-8"))
+        kinds = [kind for kind, texts in examples.items() for _ in texts]
+        manners = self._manners([text for texts in examples.values() for text in texts])
+        return LogisticRegression(C=100, max_iter=500).fit(manners.numpy(), kinds)
+
+    def _kinds(self, sentence: str) -> dict[str, float]:
+        """The probability of each kind in `sentence-kinds.toml`."""
+        (chances,) = self._probe.predict_proba(self._manners([sentence]).numpy())
+        return dict(zip(self._probe.classes_.tolist(), chances.tolist(), strict=True))
+
+
+def _trim_positions(attention: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+    """DeBERTa projects 512 relative positions in every layer, which is most of the cost of a short text."""
+    middle = len(kwargs["rel_embeddings"]) // 2
+    attention.pos_ebd_size = reach = min(args[0].shape[1], middle)
+    return args, kwargs | {"rel_embeddings": kwargs["rel_embeddings"][middle - reach : middle + reach]}
+
+
+class Checker:
+    """Says whether one text entails another."""
+
+    def __init__(self, name: str) -> None:
+        self.model = _load("checker", name, model_kwargs={"dtype": best_dtype()})
+        labels = {label.lower(): index for index, label in self.model.config.id2label.items()}
+        if "entailment" not in labels:
+            raise ValueError(f"the checker must be an entailment (NLI) model, but {name} has the labels {list(labels)}")
+        self.entailment = labels["entailment"]
+        if self.model.config.model_type == "deberta-v2" and self.model.config.relative_attention:
+            for layer in self.model.model.base_model.encoder.layer:
+                layer.attention.self.register_forward_pre_hook(_trim_positions, with_kwargs=True)
+        # One pair a call, since in 16 bits the rest of a batch would move the score.
+        self.log_odds = lru_cache(REMEMBERED)(self._log_odds)
+        self.knows = lru_cache(REMEMBERED)(self._knows)
+
+    def _log_odds(self, premise: str, hypothesis: str) -> float:
+        with _one_at_a_time:
+            logits = self.model.predict((premise, hypothesis), activation_fn=nn.Identity(), show_progress_bar=False)
+        return float(torch.from_numpy(logits).double().softmax(-1)[self.entailment].logit())
+
+    def _knows(self, word: str) -> bool:
+        """Whether the word is one token, as common words are and most names, codes and misspellings are not."""
+        with _one_at_a_time:
+            return any(len(self.model.tokenizer.tokenize(f" {form}")) == 1 for form in (word, word.title()))
+
+
+encoder_named = cache(Encoder)
+checker_named = cache(Checker)

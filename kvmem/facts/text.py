@@ -1,0 +1,37 @@
+"""When two texts count as the same prompt, and when two words count as the same word."""
+
+import hashlib
+import re
+import unicodedata
+
+from rapidfuzz.distance import OSA
+
+# Stored digests depend on this pattern.
+_WORD = re.compile(r"\w+|(?<!\w)[-.](?=\d)|(?<=\d)[-.,:](?=\d)|(?<=\s)-(?=\s\d)|[^\w\s.,?!:;'\"()’‘“”。，？！：；-]")
+SHORTEST_SLIP = 4  # letters; shorter words are all one letter apart
+
+
+def tidy(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def words(text: str) -> list[str]:
+    """Words, numbers and symbols, without ordinary punctuation."""
+    return _WORD.findall(tidy(text))
+
+
+def folded(text: str) -> str:
+    """The same for prompts that differ only in letter case, spacing and punctuation."""
+    return " ".join(words(text)).casefold() or tidy(text)
+
+
+def digest(prompt: str) -> str:
+    """Names a prompt without giving its text away."""
+    return hashlib.sha256(folded(prompt).encode()).hexdigest()
+
+
+def one_slip_apart(word: str, other: str) -> bool:
+    """One letter is added, dropped or changed, or two are swapped. A number has no slips, only other numbers."""
+    long_enough = max(len(word), len(other)) >= SHORTEST_SLIP
+    is_alphabetic = (word + other).isalpha() and word.islower()  # in scripts without case, a sign can be a whole word
+    return long_enough and is_alphabetic and OSA.distance(word, other) == 1
