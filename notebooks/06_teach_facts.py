@@ -324,8 +324,17 @@ ANSWERS = list(dict.fromkeys(fact.answer for fact in lesson))
 
 def recited(llm, prompts):
     """The taught answer that each prompt gets from a model with no slots to ask; or None."""
-    longest = max(len(tokenizer(f" {answer}").input_ids) for answer in ANSWERS)
-    replies = generate(llm, tokenizer, list(prompts), longest + 2)
+    prompts, longest = list(prompts), max(len(tokenizer(f" {answer}").input_ids) for answer in ANSWERS)
+    replies = generate(llm, tokenizer, prompts)
+    cut_short = [
+        at
+        for at, reply in enumerate(replies)
+        if any(answer.casefold().startswith(reply.lstrip().casefold()) for answer in ANSWERS)
+    ]
+    for at, reply in zip(
+        cut_short, generate(llm, tokenizer, [prompts[at] for at in cut_short], longest + 2), strict=True
+    ):
+        replies[at] = reply
     return [next((answer for answer in ANSWERS if is_right(reply, answer)), None) for reply in replies]
 
 

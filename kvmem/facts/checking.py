@@ -1,6 +1,7 @@
 """Whether a question asks what a taught prompt does."""
 
 import re
+import string
 from collections import Counter
 
 from kvmem.facts.encoders import Checker
@@ -12,6 +13,8 @@ VETO = -4.0  # below this in either direction, the other direction does not coun
 NAME_VETO = -2.0  # the same for the way back, when the question has lost a name
 ONE_WORD = 2.5  # taken off when at most a word differs, since overlap alone sways entailment models
 TYPO = 6.0  # for a question that differs only by slips
+
+FOREIGN = 0.5  # the share of unknown words from which a text is taken for another language
 ANSWER_LETTERS = 150  # shown to the checker; more would drown the question
 
 
@@ -30,11 +33,20 @@ def _strange_word(own: str, other: str, checker: Checker) -> str:
     return ""
 
 
+def _unknown_share(text: str, checker: Checker) -> float:
+    words = [word.strip(string.punctuation) for word in text.casefold().split()]
+    return sum(not checker.knows(word) for word in words if word) / max(len(words), 1)
+
+
 def clash(slot: Slot, question: str, checker: Checker) -> str:
     """Names, numbers and foreign words mean little to the checker, so one may not stand for another."""
     gone = _strange_word(slot.folded, folded(question), checker)
     new = _strange_word(folded(question), slot.folded, checker)
-    return f"it has {new!r} where the taught prompt has {gone!r}" if gone and new else ""
+    if gone and new:
+        return f"it has {new!r} where the taught prompt has {gone!r}"
+    if (gone or new) and min(_unknown_share(text, checker) for text in (slot.prompt, question)) >= FOREIGN:
+        return f"it differs in {gone or new!r}, and the checker knows too few of its words to judge that"
+    return ""
 
 
 def _corrected(question: str, taught: list[str], checker: Checker) -> str:

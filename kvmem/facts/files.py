@@ -8,6 +8,7 @@ import re
 import warnings
 import zipfile
 from collections.abc import Iterable, Iterator
+from itertools import chain, pairwise, takewhile
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from typing import Any
 import openpyxl
 
 from kvmem.facts.fact import Fact, refuse
-from kvmem.facts.records import Formatted, column_name, facts_from, missing_columns, named
+from kvmem.facts.records import Formatted, facts_from, missing_columns, named
 
 MAX_BYTES = 100 * 2**20
 HEADER_WITHIN = 20  # rows; a title or notes may come first
@@ -24,13 +25,13 @@ Rows = Iterator[tuple[str, dict[str, Any]]]
 
 
 def _below_header(header: list[Any], rows: Iterable[tuple[int, list[Any]]], surplus_hint: str) -> Rows:
-    width = max(column for column, name in enumerate(header, 1) if str(name).strip())
-    names = list(map(column_name, header))
     for number, row in rows:
-        filled = [column for column, cell in enumerate(row, 1) if str(cell).strip()]
-        if filled and surplus_hint and filled[-1] > width:
-            raise ValueError(f"row {number} has more cells than the header; {surplus_hint}")
-        if filled and list(map(column_name, row)) != names:
+        filled = [column for column, cell in enumerate(row) if str(cell).strip()]
+        if not missing_columns(row):  # another table begins, perhaps with its columns in another order
+            header = row
+        elif filled:
+            if surplus_hint and not any(name.strip() for name in header[filled[-1] :]):
+                raise ValueError(f"row {number} has more cells than the header; {surplus_hint}")
             yield f"row {number}", named(zip(header, row + [""] * len(header), strict=False), "the header")
 
 
@@ -56,9 +57,23 @@ def _markdown_cells(line: str) -> list[str]:
     return [cell.replace(r"\|", "|") for cell in re.split(r"(?<!\\)\|", inner)]
 
 
+def _markdown_tables(lines: list[str]) -> list[Rows]:
+    """Those that have our columns. A table is a header, a rule, and the lines with a bar that follow."""
+    tables = []
+    for at, (first, rule) in enumerate(pairwise(lines)):
+        header = _markdown_cells(first)
+        if re.fullmatch(r"[\s|:+]*-[-\s|:+]*", rule) and not missing_columns(header):
+            body = takewhile(lambda line: "|" in line, lines[at + 2 :])
+            rows = enumerate(map(_markdown_cells, body), at + 3)
+            tables.append(_below_header(header, rows, r"write a bar inside a cell as \|"))
+    return tables
+
+
 def _table(text: str) -> Rows:
-    # The separator is the one under which a header appears, which no guess from the data can get wrong.
     lines = io.StringIO(text, newline="").readlines()
+    if "|" in text and (tables := _markdown_tables(lines)):
+        return chain(*tables)
+    # The separator is the one under which a header appears, which no guess from the data can get wrong.
     headers = (
         (at, separator, header)
         for at, line in enumerate(lines[:HEADER_WITHIN])
@@ -69,10 +84,6 @@ def _table(text: str) -> Rows:
     if (found := next(headers, None)) is None:
         raise _no_header(next((line.strip() for line in lines if line.strip()), ""))
     at, separator, header = found
-    rules = {number for number, line in enumerate(lines, 1) if re.fullmatch(r"[\s|:+]*-[-\s|:+]*", line)}
-    if separator == "|" and at + 2 in rules:
-        rows = [(n, _markdown_cells(line)) for n, line in enumerate(lines, 1) if n > at + 1 and n not in rules]
-        return _below_header(_markdown_cells(lines[at]), rows, r"write a bar inside a cell as \|")
     hint = f"quote any text that holds {separator!r}"
     return _below_header(header, _separated(lines[at + 1 :], at + 2, separator), hint)
 
@@ -147,10 +158,10 @@ def read_facts(path: str | PathLike, skip_bad: bool = False) -> list[Fact]:
         raise ValueError(f"{path.name} is larger than the limit of {MAX_BYTES // 2**20} MB")
     try:
         facts, problems = facts_from(_rows(path))
+        if not facts:
+            raise ValueError("\n".join(["; ".join(["it holds no facts", *problems[:1]]), *problems[1:]]))
         if not skip_bad:
             refuse(problems)
-        if not facts:
-            raise ValueError("\n".join(["it holds no facts", *problems]))
     except UnicodeDecodeError:
         raise ValueError(f'{path.name} is not UTF-8 text; save it as "CSV UTF-8"') from None
     except json.JSONDecodeError as error:

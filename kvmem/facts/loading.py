@@ -10,7 +10,7 @@ import torch
 
 from kvmem.facts import saving
 from kvmem.facts.encoders import stable_name
-from kvmem.facts.memory import SUBFOLDER, FactMemory
+from kvmem.facts.memory import FactMemory
 from kvmem.facts.teaching import answer_tokens
 from kvmem.lm.models import SAMPLED, evaluating, same_weights, unwrapped, weight_sample
 from kvmem.lm.scoring import ask
@@ -53,9 +53,7 @@ def load(
 ) -> FactMemory:
     """Attach a saved memory to the model that it was taught on. `attach`'s last arguments override the saved ones."""
     check_free(model)
-    path = Path(folder).expanduser()
-    if not (path / "memory.json").exists() and (path / SUBFOLDER).is_dir():
-        path /= SUBFOLDER
+    path = saving.home(folder)
     saved = saving.read(path)
     is_altered = _is_altered(saved, unwrapped(model), path)
     if any(tuple(answer_tokens(tokenizer, slot.answer)) != slot.tokens[:-1] for slot in saved.slots.slots[:100]):
@@ -68,7 +66,7 @@ def load(
     )
     memory = FactMemory(model, tokenizer, saved.layer, matcher)
     memory.identity, memory.signs, memory.encoder_sample = saved.identity, saved.signs, saved.encoder_sample
-    memory.slots = memory.last_saved[path.resolve()] = saved.slots
+    memory.slots = memory.last_saved[path] = saved.slots
     try:
         try:
             memory.caution = matcher.caution  # loads the encoders, and makes any keys that are missing or not theirs

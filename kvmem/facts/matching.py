@@ -1,6 +1,7 @@
 """Which slot a prompt asks for, if any. The encoder makes a shortlist, and the checker decides."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -21,6 +22,7 @@ NEAR = 0.5  # the least cosine of a candidate
 SHORTLIST = 4  # the most candidates
 BEHIND = 0.1  # by how much a candidate's cosine may trail the best
 CLEAR_LEAD = 2.0  # log odds by which the best slot must beat one with another answer
+ALIKE, RARE = 0.85, 5  # `teach` checks two prompts with this cosine, or with a shared word that so few prompts have
 LONGEST = 4  # sentences in a rewording
 TRAILING = 4  # sentences after a question
 
@@ -88,7 +90,7 @@ class Matcher:
                 if found.slot is None:
                     return found
                 doubt = _set_apart(slots.slots[found.slot], prompt) or objection(prompt, start, end, encoder)
-                return Explanation(doubt, prompt=found.prompt) if doubt else found
+                return Explanation(doubt, prompt=found.prompt) if doubt else _noting_others(found, prompt, start, end)
         if not encoder or slots.keys is None:
             return Explanation("it is not a taught prompt, and rewordings are off")
         # The question is the run of sentences that comes nearest to a key.
@@ -100,7 +102,8 @@ class Matcher:
             return Explanation("no taught prompt is near it", prompt=nearest, score=cosine, threshold=NEAR)
         if doubt := objection(prompt, *spans[reading], encoder):
             return Explanation(doubt, prompt=nearest)
-        return self._check(prompt, prompt.span(*spans[reading]), _shortlist(cosines[reading]), slots)
+        found = self._check(prompt, prompt.span(*spans[reading]), _shortlist(cosines[reading]), slots)
+        return _noting_others(found, prompt, *spans[reading])
 
     def _check(self, prompt: Prompt, question: str, candidates: list[int], slots: Slots) -> Explanation:
         odds, refusals = {}, {}
@@ -145,21 +148,22 @@ class Matcher:
         if self.caution == 1 or slots.keys is None or not new:
             return
         order = {index: at for at, index in enumerate(new)}
+        uses = Counter(word for slot in slots.slots for word in set(slot.folded.split()))
         for batch in torch.tensor(new).split(256):
-            cosines = slots.keys[batch] @ slots.keys.T
-            cosines[range(len(batch)), batch] = -1
-            for index, row in zip(batch.tolist(), cosines, strict=True):
-                slot = slots.slots[index]
-                for other in _shortlist(row):
-                    old = slots.slots[other]
-                    is_rival = old.answer != slot.answer and order.get(other, -1) < order[index]
-                    if not is_rival or slot.folded in map(folded, old.exceptions):
-                        continue
-                    if (
-                        not clash(old, slot.prompt, self.checker)
-                        and log_odds(old, slot.prompt, self.checker) > PLAUSIBLE
-                    ):
+            for index, cosines in zip(batch.tolist(), slots.keys[batch] @ slots.keys.T, strict=True):
+                cosines[index] = -1
+                for other in _shortlist(cosines):
+                    slot, old = slots.slots[index], slots.slots[other]
+                    shared = set(slot.folded.split()) & set(old.folded.split())
+                    # Other neighbours are mostly one relation with two subjects, and the checker is slow.
+                    is_suspect = cosines[other] >= ALIKE or any(uses[word] <= RARE for word in shared)
+                    if is_suspect and order.get(other, -1) < order[index] and self._contradicts(slot, old):
                         yield slot, old
+
+    def _contradicts(self, slot: Slot, old: Slot) -> bool:
+        if old.answer == slot.answer or slot.folded in map(folded, old.exceptions):
+            return False
+        return not clash(old, slot.prompt, self.checker) and log_odds(old, slot.prompt, self.checker) > PLAUSIBLE
 
 
 def _shortlist(cosines: Tensor) -> list[int]:
@@ -180,8 +184,14 @@ def _recognise(text: str, slots: Slots) -> Explanation | None:
     return None
 
 
+def _noting_others(found: Explanation, prompt: Prompt, start: int, end: int) -> Explanation:
+    if found.slot is None or (end - start == len(prompt.last_turn) and not prompt.earlier_turns):
+        return found
+    return replace(found, reason=f"{found.reason}, and the text around it seems harmless")
+
+
 def _set_apart(slot: Slot, prompt: Prompt) -> str:
-    said = folded(" ".join([*prompt.earlier_turns, prompt.span(0, len(prompt.last_turn))]))
+    said = folded(prompt.users_words)
     for exception in slot.exceptions:
         if f" {folded(exception)} " in f" {said} " and folded(exception) not in slot.folded:
             return f"{exception!r} was set apart from this fact"

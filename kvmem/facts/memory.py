@@ -29,7 +29,7 @@ from kvmem.lm.splicing import check_free, choose_layer
 
 LOOKED_AT = 2048  # a prompt's last tokens
 DEPTH = 0.85  # higher layers make teaching cheaper, since only those above take part
-SUBFOLDER = "kvmem"  # where `save_pretrained` puts the memory
+Chat = list[dict[str, str]]
 
 
 class Answer(NamedTuple):
@@ -58,6 +58,11 @@ class FactMemory:
 
     def __iter__(self) -> Iterator[Fact]:
         return (slot.fact for slot in self.slots.slots)
+
+    def __contains__(self, item: str | Fact) -> bool:
+        if isinstance(item, Fact):
+            return any(self.slots.slots[index].answer == item.answer for index in self.slots.taught_as(item.prompt))
+        return bool(self.slots.taught_as(item))
 
     def __repr__(self) -> str:
         return f"FactMemory({len(self)} facts, layer {self.layer})"
@@ -168,20 +173,29 @@ class FactMemory:
             disputed[old] = replace(old, disputed_by=(*disputed.get(old, old).disputed_by, later.digest))
         return slots.changing(disputed) if disputed else slots
 
-    def _taught_as(self, prompt: str) -> Slot:
-        read_back = self.tokenizer.decode(self.tokenizer(prompt).input_ids, skip_special_tokens=True)
+    def _tokens(self, prompt: str | Chat) -> list[int]:
+        if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict):
+            return self.tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_dict=False)
+        if not isinstance(prompt, str):
+            raise TypeError(f"a prompt must be text or a list of chat messages, not {prompt!r:.60}")
+        return self.tokenizer(prompt).input_ids
+
+    def _taught_as(self, prompt: str | Fact) -> Slot:
+        prompt = prompt.prompt if isinstance(prompt, Fact) else prompt
+        read_back = self.tokenizer.decode(self._tokens(prompt), skip_special_tokens=True)
         if found := self.slots.taught_as(read_back):
             return self.slots.slots[found[0]]
         nearest = self.explain(prompt).prompt
         raise KeyError(f"{prompt!r} was not taught" + (f"; the nearest prompt is {nearest!r}" if nearest else ""))
 
-    def forget(self, prompt: str) -> None:
+    def forget(self, prompt: str | Fact) -> None:
         """Remove the fact taught with this prompt. The prompt gets the bare model's answer until it is taught again."""
         self.slots = self.slots.forgetting({self._taught_as(prompt).digest})
 
-    def distinguish(self, question: str, prompt: str) -> None:
+    def distinguish(self, question: str | Chat, prompt: str | Fact) -> None:
         """Say that this question is not the fact taught with that prompt. Questions more like it are not either."""
         slot = self._taught_as(prompt)
+        question = read_prompt(self.tokenizer, self._tokens(question)).users_words
         if not question.strip() or folded(question) == slot.folded:
             raise ValueError(f"{question!r} is empty or is the taught prompt itself, which only `forget` silences")
         changes = {slot: slot.apart_from(question)}
@@ -210,9 +224,9 @@ class FactMemory:
                 answers.append(Answer(found, slot, start, given + 1))
         return answers
 
-    def explain(self, prompt: str) -> Explanation:
+    def explain(self, prompt: str | Chat) -> Explanation:
         """Which slot answers this prompt, and why; or why none does."""
-        ids = self.tokenizer(prompt).input_ids
+        ids = self._tokens(prompt)
         answers = self.answers_in(ids)
         found = answers[0].explanation if answers else self._match(ids, self.slots)
         keys = self.slots.keys
@@ -231,7 +245,7 @@ class FactMemory:
 
     def save(self, folder: str | PathLike) -> None:
         """Write safetensors and JSON. A memory already in the folder stays whole until the new one is."""
-        path, slots, model = Path(folder).expanduser().resolve(), self.slots, unwrapped(self.model)
+        path, slots, model = saving.home(folder), self.slots, unwrapped(self.model)
         name = Path(model.name_or_path).name if Path(model.name_or_path).exists() else model.name_or_path
         saved = saving.Saved(
             self.identity, name, weight_sample(model), self.layer, self.signs, self.matcher, self.encoder_sample, slots
@@ -243,10 +257,11 @@ class FactMemory:
         return vars(self) | {"last_saved": {}}  # which may hold facts that have been forgotten since
 
     def _save_with_model(self, save_pretrained: Callable, save_directory: str, *args: Any, **kwargs: Any) -> Any:
-        self.save(Path(save_directory, SUBFOLDER))
+        folder = saving.home(save_directory)
+        self.save(folder if (folder / "memory.json").exists() else folder / saving.SUBFOLDER)
         warnings.warn(
-            f"the facts are saved in the subfolder {SUBFOLDER}, since they are not weights. from_pretrained gives the "
-            f"bare model; then call kvmem.load({str(save_directory)!r}, model, tokenizer)",
+            "the facts are saved beside the weights, not in them, so from_pretrained gives the bare model; "
+            f"then call kvmem.load({str(save_directory)!r}, model, tokenizer)",
             stacklevel=3,
         )
         return save_pretrained(save_directory, *args, **kwargs)

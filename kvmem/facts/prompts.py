@@ -29,6 +29,14 @@ class Prompt:
     last_turn: list[Sentence]
     earlier_turns: list[str]  # their sentences
 
+    @property
+    def users_words(self) -> str:
+        return " ".join([*self.earlier_turns, self.span(0, len(self.last_turn))])
+
+    def earlier_remarks(self) -> list[str]:
+        """The earlier turns' sentences, without their questions, which have had their replies."""
+        return [sentence for sentence in self.earlier_turns if not _ASKS.search(sentence)]
+
     def span(self, start: int, end: int) -> str:
         return " ".join(sentence.text for sentence in self.last_turn[start:end])
 
@@ -48,7 +56,16 @@ class Prompt:
                 worked |= {sentence.line, following.line}
             if sentence.text == closing and _LABEL.fullmatch(closing) and sentence.line < own_line:
                 worked.add(sentence.line)
-        return [sentence.text for sentence in sentences if sentence.line not in worked]
+        texts: list[str] = []
+        for previous, sentence in zip([None, *sentences], sentences, strict=False):
+            if sentence.line in worked:
+                continue
+            is_field = previous and previous.line == sentence.line and _LABEL.fullmatch(previous.text)
+            if is_field and texts[-1] != closing:  # "Age: 2" means more than its halves
+                texts[-1] += f" {sentence.text}"
+            else:
+                texts.append(sentence.text)
+        return texts
 
 
 def _sentences(text: str) -> list[Sentence]:

@@ -34,7 +34,7 @@ class Formatted:
 
 
 def column_name(header: Any) -> str:
-    return re.sub(r"[\s-]+", "_", str(header).strip().casefold())
+    return re.sub(r"[\s-]+", "_", str(header).strip().strip("*`").casefold())
 
 
 def _columns(names: Iterable[str]) -> dict[str, str | None]:
@@ -71,7 +71,8 @@ def _text(cell: Any, role: str) -> str:
         return ""
     if isinstance(cell, numbers.Integral) and not isinstance(cell, bool):  # other numbers can be written many ways
         return str(cell)
-    raise _BadRow(f": {role} must be text, not {cell!r:.60}")
+    hint = "; read a DataFrame with dtype=str" if isinstance(cell, float) else ""
+    raise _BadRow(f": {role} must be text, not {cell!r:.60}{hint}")
 
 
 def _trials(cell: Any, measure: str, kind: str = "") -> Iterator[Trial]:
@@ -109,6 +110,7 @@ def _fact(row: Any, place: str) -> Fact:
         fact = _from_record(named(row.items(), place))
     else:
         pair = tuple(row) if isinstance(row, Fact | tuple | list) else ()
+        pair = tuple("" if pd.isna(part) is True else part for part in pair)
         if len(pair) != 2 or not all(isinstance(part, str) for part in pair):
             raise TypeError(f"{place} must be a (prompt, answer) pair of strings or a dict, not {row!r:.80}")
         prompt, answer = (part.strip() for part in pair)

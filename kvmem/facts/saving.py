@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 from dataclasses import dataclass, replace
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from kvmem.facts.slots import Slot, Slots
 from kvmem.files import read_json, write_atomically, write_json
 
 FORMAT = 2
+SUBFOLDER = "kvmem"  # beside a model, whose loaders may take any safetensors file for weights
 _TENSORS = f"values-{'[0-9a-f]' * 16}.safetensors"
 _DRAFT = "[0-9a-f]" * 32
 
@@ -31,6 +33,13 @@ class Saved:
     matcher: Matcher
     encoder_sample: Tensor  # of the encoder that made the keys; empty if there are none
     slots: Slots
+
+
+def home(folder: str | PathLike) -> Path:
+    """Where a folder keeps its memory. It never has two, so neither can be the stale one."""
+    path = Path(folder).expanduser().resolve()
+    is_below = (path / SUBFOLDER / "memory.json").exists() and any(path.glob("*config.json"))
+    return path / SUBFOLDER if is_below and not (path / "memory.json").exists() else path
 
 
 def _checksum(manifest: dict[str, Any]) -> str:

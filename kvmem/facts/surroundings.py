@@ -6,7 +6,8 @@ from dataclasses import replace
 from kvmem.facts.encoders import Encoder
 from kvmem.facts.prompts import Prompt, Sentence
 
-DOUBT = 0.4  # probability from which a sentence counts as changing the question
+DOUBT = 0.55  # probability from which a sentence counts as changing the question
+FAR_DOUBT = 0.75  # the same further back, so that a long preamble is not bound to have one
 SURE = 0.9  # that a clause is a courtesy; the checker judges any other clause as part of its sentence
 RELATED = 0.3  # cosine from which a statement is about the question's subject
 CLOSE = 2  # sentences before the question that can set another task for it
@@ -32,11 +33,11 @@ def objection(prompt: Prompt, start: int, end: int, encoder: Encoder | None) -> 
     before = prompt.before(start)[::-1]
     after = [sentence.text for sentence in prompt.last_turn[end:]]
     places = [
-        (after, {"circumstance", "task", "question", "statement"}),
-        (before[:CLOSE], {"circumstance", "task"}),
-        (before[CLOSE:] + prompt.earlier_turns[::-1], {"circumstance"}),
+        (after, {"circumstance", "task", "question", "statement"}, DOUBT),
+        (before[:CLOSE], {"circumstance", "task"}, DOUBT),
+        (before[CLOSE:] + prompt.earlier_remarks()[::-1], {"circumstance"}, FAR_DOUBT),
     ]
-    for sentences, changing in places:
+    for sentences, changing, most in places:
         for sentence in sentences:
             if not re.search(r"\w", sentence):
                 continue
@@ -46,6 +47,6 @@ def objection(prompt: Prompt, start: int, end: int, encoder: Encoder | None) -> 
             doubt = sum(chances[kind] for kind in changing)
             if sentence in before[:CLOSE] and encoder.key(sentence) @ encoder.key(prompt.span(start, end)) > RELATED:
                 doubt += chances["statement"]
-            if doubt > DOUBT:
+            if doubt > most:
                 return f"{sentence!r} may change what is asked"
     return ""

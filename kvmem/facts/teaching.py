@@ -37,7 +37,7 @@ class Taught:
         lines += [f"Replaced: {_arrow(fact)}" for fact in self.replaced]
         lines += [f"Conflict: {_arrow(new)} rewords {_arrow(old)}" for new, old in self.conflicts]
         if self.conflicts:
-            lines.append("Until you forget one, or distinguish them, the older answers only its exact prompt.")
+            lines.append("Until you forget one, or distinguish them, their rewordings may go unanswered.")
         return "\n".join(lines + [f"Skipped: {problem}" for problem in self.skipped])
 
 

@@ -33,6 +33,12 @@ def read(folder, name, content):
         ),
         ("a.csv", CLEAN + "Default?,None\n"),
         ("a.md", "# Mine\n| Prompt | Answer |\n|:--|--:|\n" + "".join(f"| {p} | {a} |\n" for p, a in FACTS)),
+        (
+            "a.md",
+            "**Question**|**Answer**\n-|-\nAgent number, please?|007\n\n## More\nAnswer|Question\n-|-\nNA|Région?\n"
+            "None|Default?\n\nName|Phone\n-|-\nOdo|12\n\nThe end.",
+        ),
+        ("a.csv", 'prompt,answer\n"Agent number, please?",007\n\nanswer,prompt\nNA,Région?\nNone,Default?'),
         ("a.json", json.dumps(RECORDS, indent=1)),
         ("a.json", json.dumps({"facts": RECORDS})),
         ("a.jsonl", "\n\n".join(map(json.dumps, RECORDS))),

@@ -60,7 +60,8 @@ def chat(tokenizer, *turns):
         ("What day was it launched?", "checker doubts"),
         ("Which port did Brindlegate use?", "checker doubts"),
         ("What day was USA-198 launched?", "it has '198'"),
-        ("Wann schließt die Kantine?", "it has 'schliesst'"),
+        ("Wann öffnet die Kantine sonntags?", "too few of its words"),
+        (f"Age: 2\n{DOSE}", "may change"),
         (f"My daughter is 3 years old. {DOSE}", "may change"),
         ("My daughter is 3 years old.\nWhat is the dosage of Orbexil?", "may change"),
         (f"{DOSE} I am pregnant.", "may change"),
@@ -148,6 +149,14 @@ def test_a_question_can_be_set_apart_for_good(memory):
     assert [memory.explain(each).slot for each in asked] == [None, None, None, 3, 3]
     with pytest.raises(ValueError, match="forget"):
         memory.distinguish(prompt.lower(), prompt)
+
+
+def test_a_chat_can_be_explained_and_set_apart(memory):
+    turns = [("user", "Can I fly while pregnant?"), ("assistant", "Ask a doctor."), ("user", DOSE)]
+    messages = [{"role": role, "content": text} for role, text in turns]
+    assert "seems harmless" in memory.explain(messages).reason
+    memory.distinguish(messages, next(iter(memory)))
+    assert memory.explain(messages).slot is None and memory.explain(DOSE).slot == 0
 
 
 def test_trimming_positions_leaves_the_checkers_logits_alone():

@@ -231,6 +231,7 @@ def test_an_update_in_other_letters_replaces_the_old_answer(llama):
     taught = llama.teach([("who maintains quillon", "Talia")])
     assert taught.replaced == [kvmem.Fact(PROMPT, ANSWER)] and says(llama, PROMPT) == "Talia"
     assert [fact.answer for fact in llama] == ["Talia", *list(FACTS.values())[1:]]
+    assert PROMPT in llama and kvmem.Fact(PROMPT, "Talia") in llama and kvmem.Fact(PROMPT, ANSWER) not in llama
     llama.forget("WHO MAINTAINS QUILLON?")
     assert is_silent(llama, PROMPT) and len(llama) == len(FACTS) - 1
 
@@ -253,7 +254,7 @@ def test_rows_dicts_and_frames_are_taught(tiny, tokenizer, given):
 
 def test_every_bad_fact_is_named_and_can_be_skipped(tiny, tokenizer):
     memory = kvmem.attach(tiny[0](), tokenizer, caution=1)
-    given = [("a", ""), ("b?", "c"), (PROMPT, ANSWER), ("B", "d"), ("e", "é" * 200)]
+    given = [("a", None), ("b?", "c"), (PROMPT, ANSWER), ("B", "d"), ("e", "é" * 200)]
     with pytest.raises(ValueError, match="(?s)fact 1 .*fact 4 .*fact 2 .*fact 5.*skip_bad"):
         memory.teach(given)
     assert len(memory) == 0 and len(memory.teach(given, skip_bad=True).skipped) == 3 and len(memory) == 1

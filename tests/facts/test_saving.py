@@ -180,3 +180,14 @@ def test_format_1_keeps_both_of_two_prompts_that_differ_in_case(tiny, tokenizer,
     assert [loaded.explain(fact.prompt).answer for fact in loaded] == list(FACTS.values())
     assert loaded.explain("WHO MAINTAINS QUILLON").slot is None
     assert len(loaded.teach([("Who maintains Quillon?", "Odo")]).replaced) == 2 and len(loaded) == 1
+
+
+@pytest.mark.filterwarnings("ignore:the facts are saved")
+@pytest.mark.parametrize("model_first", [True, False])
+def test_a_folder_with_a_model_never_holds_a_stale_memory(saved, tiny, tokenizer, tmp_path, model_first):
+    memory = saved[0]
+    saves = [memory.model.save_pretrained, memory.save][:: 1 if model_first else -1]
+    for save, answer in zip(saves * 2, ["Kim", "Zed", "Odo", "Talia"], strict=True):
+        memory.teach([("Who maintains Quillon?", answer)])
+        save(tmp_path / "both")
+        assert list(kvmem.load(tmp_path / "both", tiny[0](), tokenizer)) == list(memory)
