@@ -340,7 +340,7 @@ def recited(llm, prompts):
 
 trials, wanted = asked.assign(said="", right=False), asked.should_answer
 if method == "written":
-    found = [memory.explain(prompt) for prompt in tqdm(trials.prompt, "asking", delay=5, leave=False)]
+    found = [memory.explain(prompt) for prompt in tqdm(trials.prompt, "asking", delay=5, mininterval=5, leave=False)]
     trials["given"], trials["reason"] = [each.answer for each in found], list(map(str, found))
 else:
     trials["given"], trials["reason"] = recited(llm, trials.prompt), ""
@@ -408,7 +408,7 @@ def lookup_curves():
     given = [lesson[index].answer for index in nearest]
     return [
         point("dictionary", 1, [dictionary.get(folded(prompt)) for prompt in compared.prompt], default=True),
-        *thresholded("embedding lookup", given, cosine.tolist(), [step / 100 for step in range(30, 101)]),
+        *thresholded("embedding lookup", given, cosine.tolist(), [step / 400 for step in range(120, 401)]),
     ]
 
 
