@@ -144,10 +144,10 @@ def _merged(ours: Saved, base: Slots, theirs: Saved) -> Slots:
     if not torch.equal(ours.encoder_sample, theirs.encoder_sample):  # `load` encodes what has no key
         theirs = replace(theirs, slots=theirs.slots.without_keys())
     there, before = theirs.slots.by_digest, base.by_digest
-    changes = []
+    as_they_were, changes = {id(slot.value): slot for slot in base.slots}, []
     for slot in ours.slots.slots:
-        old, other = before.get(slot.digest), there.get(slot.digest)
-        if old is None or old.value is not slot.value:  # we taught it
+        old, other = as_they_were.get(id(slot.value)), there.get(slot.digest)
+        if old is None:  # we taught it
             changes.append(slot.with_notes_of(other or slot))
         elif other and _entry(old) != _entry(slot):
             changes.append(other.with_notes_of(slot))
