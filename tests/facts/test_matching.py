@@ -113,6 +113,11 @@ def test_any_template_gives_up_the_users_words(tiny, template):
     assert (prompt.earlier_turns, prompt.span(0, 9)) == (["One.", "Two."], "Four?")
 
 
+def test_a_courtesy_before_a_comma_is_no_part_of_the_question(taught):
+    assert taught.explain(f"Sorry to bother you, {DOSE}").reason.startswith("it is the taught prompt")
+    assert taught.explain(f"For a baby, {DOSE}").slot is None
+
+
 def test_a_slip_is_put_right(taught):
     assert taught.explain("How much does Lumora Basci cost?").answer == "$12"
 
