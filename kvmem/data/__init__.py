@@ -4,4 +4,4 @@ from pathlib import Path
 
 
 def shipped(name: str) -> Path:
-    return Path(__file__).with_name(name)
+    return Path(__file__).parent / name
