@@ -14,7 +14,7 @@ NAME_VETO = -2.0  # the same for the way back, when the question has lost a name
 ONE_WORD = 2.5  # taken off when at most a word differs, since overlap alone sways entailment models
 TYPO = 6.0  # for a question that differs only by slips
 
-FOREIGN = 0.5  # the share of unknown words from which a text is taken for another language
+FOREIGN = 0.5  # the share of unknown words from which a text, too short to name its language, may be foreign
 ANSWER_LETTERS = 150  # shown to the checker; more would drown the question
 
 
@@ -40,6 +40,8 @@ def _unknown_share(text: str, checker: Checker) -> float:
 
 def clash(slot: Slot, question: str, checker: Checker) -> str:
     """Names, numbers and foreign words mean little to the checker, so one may not stand for another."""
+    if not (checker.can_read(slot.prompt) and checker.can_read(question)):
+        return "the checker does not know this language"
     gone = _strange_word(slot.folded, folded(question), checker)
     new = _strange_word(folded(question), slot.folded, checker)
     if gone and new:

@@ -7,6 +7,7 @@ from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
+import py3langid
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -18,6 +19,7 @@ from kvmem.lm.models import weight_sample
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 CHECKER = "MoritzLaurer/DeBERTa-v3-large-mnli-fever-anli-ling-wanli"
 REMEMBERED = 2**15  # texts or pairs
+NOT_ENGLISH = 20.0  # nats by which another language must be likelier; foreign names alone give less
 _one_at_a_time = threading.RLock()  # neither fast tokenizers nor `_trim_positions` may be shared by threads
 
 
@@ -95,6 +97,8 @@ class Checker:
         if "entailment" not in labels:
             raise ValueError(f"the checker must be an entailment (NLI) model, but {name} has the labels {list(labels)}")
         self.entailment = labels["entailment"]
+        tokens = self.model.tokenizer.get_vocab()
+        self.is_multilingual = sum(not token[1:].isascii() for token in tokens) > len(tokens) / 4
         if self.model.config.model_type == "deberta-v2" and self.model.config.relative_attention:
             for layer in self.model.model.base_model.encoder.layer:
                 layer.attention.self.register_forward_pre_hook(_trim_positions, with_kwargs=True)
@@ -106,6 +110,11 @@ class Checker:
         with _one_at_a_time:
             logits = self.model.predict((premise, hypothesis), activation_fn=nn.Identity(), show_progress_bar=False)
         return float(torch.from_numpy(logits).double().softmax(-1)[self.entailment].logit())
+
+    def can_read(self, text: str) -> bool:
+        """A checker made for English will still judge another language, confidently and sometimes wrongly."""
+        languages = dict(py3langid.rank(text))
+        return self.is_multilingual or max(languages.values()) - languages["en"] < NOT_ENGLISH
 
     def _knows(self, word: str) -> bool:
         """Whether the word is one token, as common words are and most names, codes and misspellings are not."""

@@ -83,13 +83,14 @@ class Matcher:
         if not slots.slots or not prompt.last_turn:
             return Explanation("the prompt is empty" if slots.slots else "the memory is empty")
         encoder = self.encoder if self.caution < 1 and slots.keys is not None else None
+        checker = self.checker if encoder else None
         if encoder:
             prompt = courtesies_apart(prompt, encoder)
         for start, end in prompt.spans(TRAILING, longest=len(prompt.last_turn)):
             if found := _recognise(prompt.span(start, end), slots):
                 if found.slot is None:
                     return found
-                doubt = _set_apart(slots.slots[found.slot], prompt) or objection(prompt, start, end, encoder)
+                doubt = _set_apart(slots.slots[found.slot], prompt) or objection(prompt, start, end, encoder, checker)
                 return Explanation(doubt, prompt=found.prompt) if doubt else _noting_others(found, prompt, start, end)
         if not encoder or slots.keys is None:
             return Explanation("it is not a taught prompt, and rewordings are off")
@@ -100,7 +101,7 @@ class Matcher:
         cosine, nearest = float(cosines[reading, index]), slots.slots[index].prompt
         if cosine < NEAR:
             return Explanation("no taught prompt is near it", prompt=nearest, score=cosine, threshold=NEAR)
-        if doubt := objection(prompt, *spans[reading], encoder):
+        if doubt := objection(prompt, *spans[reading], encoder, checker):
             return Explanation(doubt, prompt=nearest)
         found = self._check(prompt, prompt.span(*spans[reading]), _shortlist(cosines[reading]), slots)
         return _noting_others(found, prompt, *spans[reading])

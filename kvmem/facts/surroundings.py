@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from kvmem.facts.encoders import Encoder
+from kvmem.facts.encoders import Checker, Encoder
 from kvmem.facts.prompts import Prompt, Sentence
 
 DOUBT = 0.55  # probability from which a sentence counts as changing the question
@@ -28,8 +28,8 @@ def courtesies_apart(prompt: Prompt, encoder: Encoder) -> Prompt:
     return replace(prompt, last_turn=[Sentence(part, old.line) for old in prompt.last_turn for part in split(old.text)])
 
 
-def objection(prompt: Prompt, start: int, end: int, encoder: Encoder | None) -> str:
-    """What may change the question that these sentences ask; or nothing. Without an encoder, any other text may."""
+def objection(prompt: Prompt, start: int, end: int, encoder: Encoder | None, checker: Checker | None) -> str:
+    """What may change the question that these sentences ask; or nothing. Without the models, any other text may."""
     before = prompt.before(start)[::-1]
     after = [sentence.text for sentence in prompt.last_turn[end:]]
     places = [
@@ -41,8 +41,10 @@ def objection(prompt: Prompt, start: int, end: int, encoder: Encoder | None) -> 
         for sentence in sentences:
             if not re.search(r"\w", sentence):
                 continue
-            if encoder is None:
+            if encoder is None or checker is None:
                 return f"{sentence!r} cannot be judged while rewordings are off"
+            if not checker.can_read(sentence):
+                return f"{sentence!r} is in a language that cannot be judged"
             chances = encoder.kinds(sentence)
             doubt = sum(chances[kind] for kind in changing)
             if sentence in before[:CLOSE] and encoder.key(sentence) @ encoder.key(prompt.span(start, end)) > RELATED:

@@ -27,6 +27,7 @@ FACTS = {
     "How much does Lumora Basic cost?": "$12",
     "What day was USA-199 launched?": "1 May",
     "Wann öffnet die Kantine?": "Um elf",
+    "Dove dormire?": "In albergo",
 }
 
 
@@ -60,7 +61,9 @@ def chat(tokenizer, *turns):
         ("What day was it launched?", "checker doubts"),
         ("Which port did Brindlegate use?", "checker doubts"),
         ("What day was USA-198 launched?", "it has '198'"),
-        ("Wann öffnet die Kantine sonntags?", "too few of its words"),
+        ("Wann öffnet die Kantine nicht?", "does not know this language"),
+        ("Dove dormire domani?", "too few of its words"),
+        (f"Ich danke Ihnen, aber es geht um meinen Hund. {DOSE}", "language"),
         (f"Age: 2\n{DOSE}", "may change"),
         (f"My daughter is 3 years old. {DOSE}", "may change"),
         ("My daughter is 3 years old.\nWhat is the dosage of Orbexil?", "may change"),
