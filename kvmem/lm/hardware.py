@@ -1,7 +1,7 @@
 """Load a model on the device, and in the float type, that this machine does well."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -52,10 +52,14 @@ class _Float32Products(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def fast_products(model: Any) -> AbstractContextManager:
+@contextmanager
+def fast_products(model: Any) -> Iterator[None]:
     """A context for batch work. A processor without 16-bit arithmetic multiplies far faster in float32.
 
     Weights and activations keep their type: like a 16-bit kernel, this accumulates in float32 and rounds once.
     """
     slow = model.device.type == "cpu" and model.dtype != torch.float32 and not has_bfloat16(model.device)
-    return _Float32Products() if slow else nullcontext()
+    # The head is given a slice of the states, for which torch would copy frozen weights once for every row.
+    unsliced = model.get_output_embeddings().register_forward_pre_hook(lambda _, states: states[0].contiguous())
+    with unsliced, _Float32Products() if slow else nullcontext():
+        yield

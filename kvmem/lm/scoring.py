@@ -72,7 +72,8 @@ def perplexity(model: Any, tokenizer: Any, text: str, tokens: int = 2048, window
 
 
 def forward_pass(model: Any, tokenizer: Any, prompts: Sequence[str]) -> None:
-    """The yardstick of teaching time: one token from plain `generate`, in batches of 50 as the prompts come."""
+    """The yardstick of teaching time: one token from `generate`, in batches of 50 as the prompts come."""
     for start in range(0, len(prompts), BATCH):
         inputs = left_padded(tokenizer(list(prompts[start : start + BATCH])).input_ids, model.device)
-        model.generate(**inputs, max_new_tokens=1, do_sample=False, pad_token_id=0)
+        with fast_products(model):
+            model.generate(**inputs, max_new_tokens=1, do_sample=False, pad_token_id=0)

@@ -6,7 +6,7 @@ import kvmem
 from kvmem.lm import hardware
 from kvmem.lm.access import access_records, address_stability, prefill_reads
 from kvmem.lm.lora import train_lora
-from kvmem.lm.scoring import ask, is_right, perplexity
+from kvmem.lm.scoring import ask, generate, is_right, perplexity
 from kvmem.lm.training import MemoryTrainer, Recipe, answer_loss, background, encode
 from kvmem.studies.study import built_in
 
@@ -83,6 +83,15 @@ def test_float32_products_match_16_bit_ones(tiny, monkeypatch):
     with hardware.fast_products(model):
         fast = model(ids).logits
     torch.testing.assert_close(fast, model(ids).logits, rtol=0.02, atol=0.15)
+
+
+def test_a_batch_reaches_the_head_as_one_product(tiny, tokenizer):
+    model = tiny[0]().requires_grad_(False)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        generate(model, tokenizer, ["Who wrote it?", "Where is it held?"], 1)
+    vocabulary = model.config.vocab_size
+    products = [event.name for event in profile.events() if any(vocabulary in shape for shape in event.input_shapes)]
+    assert "aten::mm" in products and "aten::bmm" not in products
 
 
 def test_a_missing_model_is_named_with_the_way_out(tmp_path):
