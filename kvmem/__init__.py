@@ -9,6 +9,7 @@ _HOMES = {
     "memory.explicit": ["ExplicitKVMemory"],
     "agent.agent": ["Agent", "AgentConfig"],
     "lm.splicing": ["splice", "remove_memory"],
+    "lm.saving": ["save_spliced", "load_spliced"],
     "facts.memory": ["FactMemory", "attach"],
     "facts.loading": ["load"],
     "facts.fact": ["Fact"],

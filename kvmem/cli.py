@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from kvmem.studies.plan import make_plans
-from kvmem.studies.study import BUILT_IN, Refusal, find
+from kvmem.studies.study import BUILT_IN, SAFE_NAME, Refusal, find
 
 
 def _positive(text: str) -> float:
@@ -18,6 +18,12 @@ def _positive(text: str) -> float:
 def _count(text: str) -> int:
     _positive(text)
     return int(text)
+
+
+def _name(text: str) -> str:
+    if not SAFE_NAME.fullmatch(text):
+        raise argparse.ArgumentTypeError(f"use letters, digits and _ . + -, not {text!r}")
+    return text
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -34,6 +40,7 @@ def _parser() -> argparse.ArgumentParser:
     option("--set", metavar="NAME=VALUE", help="a parameter for every run (repeatable)", **many)
     option("--sweep", metavar="NAME=A,B,C", help="a parameter to vary (repeatable)", **many)
     option("--out", metavar="DIR", type=Path, default="reports/latest", help="where reports go (default: %(default)s)")
+    option("--variant", metavar="NAME", type=_name, help="keep this sweep apart, as a section of the study's report")
     option("--jobs", metavar="N", type=_count, help="most runs at a time (default: as cores and memory allow)")
     option("--time", metavar="MINUTES", type=_positive, default=0, help="a run's limit (default: none; on SLURM, 120)")
     option("--cluster", choices=["slurm"], help="send the runs as a job array")
@@ -63,10 +70,15 @@ def _main(args: argparse.Namespace) -> int:
 
     start_server("".join(plan.study.text for plan in plans if plan.jobs))
     from kvmem.studies.cluster import Slurm
+    from kvmem.studies.contents import home_of
     from kvmem.studies.sweep import sweep
 
     slurm = Slurm(args.partition, args.gpus, args.jobs) if args.cluster else None
-    return 0 if all([sweep(plan, args.out, args.jobs, args.time, args.force, slurm) for plan in plans]) else 1
+    succeeded = []
+    for plan in plans:
+        home = home_of(args.out, plan.study.name, args.variant)
+        succeeded.append(sweep(plan, home, args.jobs, args.time, args.force, slurm))
+    return 0 if all(succeeded) else 1
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -1,17 +1,22 @@
 """The figures that studies share. Labels are text: nothing in them is read as mathematics."""
 
+import io
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
-import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+from IPython.display import display
+from matplotlib import colormaps, rc_context
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
 from matplotlib.font_manager import get_font_names
+from PIL import Image
 
 OTHER_SCRIPTS = ["Noto Sans CJK SC", "Noto Sans CJK JP", "PingFang SC", "Arial Unicode MS"]
 STYLE: dict[Any, Any] = {
@@ -25,32 +30,52 @@ STYLE: dict[Any, Any] = {
     "legend.fontsize": 9,
 }
 Reference = tuple[str, float]
+Metrics = Sequence[str] | Mapping[str, str]  # names, or names with their labels
 
 
 def colours(arms: Sequence[str]) -> dict[str, Any]:
     """By position among a study's arms, so that an arm has one colour everywhere."""
-    palette = plt.get_cmap("tab20")
+    palette = colormaps["tab20"]
     return {arm: palette((2 * index + index // 10) % 20) for index, arm in enumerate(arms)}
 
 
+def _described(axes: Axes) -> str:
+    """Alt text from what a panel says of itself."""
+    labels = " against ".join(label for label in (axes.get_ylabel(), axes.get_xlabel()) if label)
+    names = axes.get_legend_handles_labels()[1]
+    parts = [axes.get_title(), f"Chart of {labels}" if labels else "", f"Shown: {', '.join(names)}" if names else ""]
+    return ". ".join(part for part in parts if part)
+
+
 @contextmanager
-def figure(panels: int = 1, columns: int = 3, size: tuple[float, float] = (3.6, 3.0)) -> Iterator[list[Axes]]:
-    """A list of axes, shown when the block ends."""
-    columns = min(columns, panels)
-    rows = math.ceil(panels / columns)
-    with plt.rc_context(STYLE), warnings.catch_warnings():
+def figure(panels: int = 1, columns: int = 2, size: tuple[float, float] = (4.6, 3.0)) -> Iterator[list[Axes]]:
+    """A list of axes, shown when the block ends. Each is drawn apart, so that a report can stack them on a phone."""
+    with rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font")
-        whole = plt.figure(figsize=(size[0] * columns, size[1] * rows), layout="constrained", dpi=90)
-        yield [whole.add_subplot(rows, columns, index + 1) for index in range(panels)]
-        plt.show()
-    plt.close(whole)
+        all_axes = [Figure(size, dpi=90, layout="constrained").add_subplot() for _ in range(panels)]
+        yield all_axes
+        images = []
+        for axes in all_axes:
+            (canvas := FigureCanvasAgg(cast(Figure, axes.figure))).draw()
+            images.append(Image.fromarray(np.asarray(canvas.buffer_rgba())))
+    (width, height), columns = images[0].size, min(columns, panels)
+    whole = Image.new("RGB", (width * columns, height * math.ceil(panels / columns)), "white")
+    for index, image in enumerate(images):
+        whole.paste(image, (index % columns * width, index // columns * height))
+    whole.quantize(method=Image.Quantize.MAXCOVERAGE).save(png := io.BytesIO(), "png")  # a third of the bytes
+    alt = [_described(axes) for axes in all_axes]
+    metadata = {"panels": {"size": [width, height], "alt": alt}}
+    display({"image/png": png.getvalue(), "text/plain": "; ".join(alt)}, raw=True, metadata=metadata)
 
 
-def reference(axes: Axes, label: str, value: float) -> None:
-    axes.axhline(value, color="0.4", linestyle="--", linewidth=1)
-    axes.annotate(
-        label, (1, value), (0, 2), ("axes fraction", "data"), "offset points", ha="right", color="0.4", size=8
-    )
+def reference(axes: Axes, label: str, value: float, upright: bool = False) -> None:
+    style: dict[str, Any] = {"color": "0.35", "size": 9, "textcoords": "offset points"}
+    if upright:
+        axes.axvline(value, color="0.4", linestyle="--", linewidth=1)
+        axes.annotate(label, (value, 1), (0, 2), ("data", "axes fraction"), ha="center", **style)
+    else:
+        axes.axhline(value, color="0.4", linestyle="--", linewidth=1)
+        axes.annotate(label, (1, value), (0, 2), ("axes fraction", "data"), ha="right", **style)
 
 
 def log_scale(axes: Axes, axis: str = "y") -> None:
@@ -60,66 +85,92 @@ def log_scale(axes: Axes, axis: str = "y") -> None:
     getattr(axes, f"{axis}axis").set_minor_formatter("")
 
 
+def _labelled(metrics: Metrics) -> Mapping[str, str]:
+    return metrics if isinstance(metrics, Mapping) else {name: name.replace("_", " ") for name in metrics}
+
+
 def dots(
-    runs: pd.DataFrame, metrics: Sequence[str], palette: Mapping[str, Any], lines: Mapping[str, Reference] | None = None
+    runs: pd.DataFrame, metrics: Metrics, palette: Mapping[str, Any], lines: Mapping[str, Reference] | None = None
 ) -> None:
-    """A panel a metric, a dot a seed, and a bar at each arm's mean."""
-    columns, width = (2, 5.5) if len(metrics) in (1, 2, 4) else (3, 3.9)
-    with figure(len(metrics), columns, (width, 3.3)) as panels:
-        for axes, metric in zip(panels, metrics, strict=True):
+    """A panel a metric, a row an arm, a dot a seed, and a bar at each arm's mean."""
+    arms = list(runs.arm.unique())
+    with figure(len(metrics), size=(4.6, 1.1 + 0.28 * len(arms))) as panels:
+        for axes, (metric, label) in zip(panels, _labelled(metrics).items(), strict=True):
             for at, (arm, own) in enumerate(runs.groupby("arm", sort=False)[metric]):
-                offsets = np.linspace(-0.25, 0.25, len(own) + 2)[1:-1]
-                axes.scatter(at + offsets, own, 18, color=palette[str(arm)], zorder=3)
-                axes.hlines(own.mean(), at - 0.35, at + 0.35, "0.2", linewidth=1)
-            arms = list(runs.arm.unique())
-            slant: dict[str, Any] = {"rotation": 40, "ha": "right"} if sum(map(len, arms)) > 24 else {}
-            axes.set_xticks(range(len(arms)), arms, **slant)
-            axes.set(xlabel="arm", ylabel=metric)
+                offsets = np.linspace(-0.3, 0.3, len(own) + 2)[1:-1]
+                axes.scatter(own, at + offsets, 20, color=palette[str(arm)], zorder=3)
+                axes.vlines(own.mean(), at - 0.4, at + 0.4, "0.2", linewidth=1)
+            axes.set_yticks(range(len(arms)), arms)
+            axes.set(xlabel=label, ylabel="arm", ylim=(len(arms) - 0.5, -0.5))
+            axes.locator_params("x", nbins=5)
             line = (lines or {}).get(metric)
             if runs[metric].min() > 1e-3 and runs[metric].max() > 100 * max(runs[metric].min(), 0.1):
-                log_scale(axes)
+                log_scale(axes, "x")
             elif runs[metric].max() - runs[metric].min() < 1e-3 * abs(middle := runs[metric].mean()):
                 # Zooming in would make rounding look like an effect.
                 ends = [0, 1.15 * middle, 1.15 * line[1] if line else 0]
-                axes.set_ylim(min(ends), max(ends))
+                axes.set_xlim(min(ends), max(ends))
             if line:
-                reference(axes, *line)
+                reference(axes, *line, upright=True)
 
 
 def curves(
     table: pd.DataFrame,
     x: str,
-    metrics: Sequence[str],
+    metrics: Metrics,
     palette: Mapping[str, Any],
     lines: Mapping[str, Reference] | None = None,
     title: str = "",
 ) -> None:
     """A panel a metric, a line through each arm's means, and a dot a seed."""
-    with figure(len(metrics), size=(4.0 if len(metrics) > 1 else 6.0, 3.3)) as panels:
-        for axes, metric in zip(panels, metrics, strict=True):
+    legend_rows = math.ceil(table.arm.nunique() / 2) if table.arm.nunique() > 1 else 0
+    with figure(len(metrics), size=(4.6, 2.8 + 0.2 * legend_rows)) as panels:
+        for axes, (metric, label) in zip(panels, _labelled(metrics).items(), strict=True):
             drawn = {}
             for arm, own in table.groupby("arm", sort=False):
                 means = own.groupby(x)[metric].mean()
                 (drawn[str(arm)],) = axes.plot(means.index, means, color=palette[str(arm)])
                 axes.plot(own[x], own[metric], ".", markersize=4, color=palette[str(arm)], alpha=0.45)
-            axes.set(xlabel=x, ylabel=metric, title=title)
+            axes.set(xlabel=x, ylabel=label, title=title)
             if lines and metric in lines:
                 reference(axes, *lines[metric])
-        if len(drawn) > 1:
-            axes.figure.legend(drawn.values(), drawn, loc="outside upper center", ncols=min(len(drawn), 5))
+            if table[metric].min() > 0:
+                axes.update_datalim([(0, 0)], updatex=False)  # zooming in would make rounding look like an effect
+                axes.autoscale_view()
+            if legend_rows:
+                axes.figure.legend(drawn.values(), drawn, loc="outside upper center", ncols=2)
 
 
-def heat_map(axes: Axes, counts: Any, rows: str, columns: str, title: str = "") -> None:
-    image = axes.imshow(np.asarray(counts), aspect="auto", cmap="Blues", interpolation="nearest", vmin=0)
+def bars(axes: Axes, heights: Mapping[str, float], label: str, colour: Any = "C0") -> None:
+    """Named bars, from the top down."""
+    axes.barh(list(heights), list(heights.values()), color=colour)
+    axes.set(xlabel=label, ylim=(len(heights) - 0.5, -0.5))
+    axes.locator_params("x", nbins=4)
+    axes.xaxis.set_major_formatter("{x:.3g}")  # a shared exponent would be printed over the label
+
+
+def heat_map(axes: Axes, counts: Any, rows: str, columns: str, title: str = "", most: float | None = None) -> None:
+    image = axes.imshow(np.asarray(counts), aspect="auto", cmap="Blues", interpolation="nearest", vmin=0, vmax=most)
     axes.set(xlabel=columns, ylabel=rows, title=title)
     axes.locator_params(integer=True)
     axes.figure.colorbar(image, ax=axes, pad=0.02)
 
 
+def slot_map(axes: Axes, access: pd.DataFrame, title: str, facts: int = 24) -> None:
+    """For each of the first facts, the number of every slot that one of its wordings picks."""
+    picks = access[access.fact_id < facts].drop_duplicates(["fact_id", "slot"])
+    columns = picks.slot.rank(method="dense")
+    for column, fact, slot in zip(columns, picks.fact_id, picks.slot, strict=True):
+        axes.text(column, fact, str(slot), ha="center", va="center", size=8, color="#0b5cad", weight="bold")
+    axes.set(xlabel="slots in use, by number", ylabel="fact", title=title, xticks=[])
+    axes.set(xlim=(0, columns.max() + 1), ylim=(picks.fact_id.max() + 1, -1))
+    axes.locator_params("y", integer=True)
+
+
 def trade_off(curves: pd.DataFrame, others: str) -> None:
     """Rewordings answered against `others` answered: a line a method, with a dot where it runs by default."""
     palette = colours(["written", "trained", "lora", "embedding lookup", "dictionary"])
-    with figure(size=(5.5, 3.8)) as (axes,):
+    with figure(size=(4.8, 3.6)) as (axes,):
         for method, own in curves.groupby("method", sort=False):
             line, default = own.groupby("setting")[["others", "rewordings"]].mean(), own[own.default]
             axes.plot(line.others, line.rewordings, ".-", markersize=3, color=palette[str(method)], label=method)
@@ -153,21 +204,14 @@ def _payloads(axes: Axes, payloads: Any) -> None:
     axes.set(xlabel="component", ylabel="last values stored")
 
 
-def _bars(axes: Axes, heights: Mapping[str, float], label: str) -> None:
-    axes.barh(list(heights), list(heights.values()))
-    axes.set(xlabel=label)
-    axes.locator_params("x", nbins=3)
-    axes.xaxis.set_major_formatter("{x:.2g}")  # a shared exponent would be printed over the label
-
-
 PANELS: dict[str, Callable[[Axes, Any], None]] = {
     "usage": _usage,
     "margins": _margins,
     "label_slot": partial(heat_map, rows="label", columns="slot"),
     "writes": _writes,
     "payloads": _payloads,
-    "gradients": partial(_bars, label="first nonzero gradient's norm"),
-    "changes": partial(_bars, label="change in output ÷ its spread"),
+    "gradients": partial(bars, label="first nonzero gradient's norm"),
+    "changes": partial(bars, label="change in output ÷ its spread"),
 }
 
 

@@ -45,16 +45,16 @@ text = ""  # a text file for perplexity; empty for a small shipped sample
 threads = 0  # 0 for every core
 
 # %%
-import inspect
 import json
 import math
+import random
+import textwrap
 from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 import torch
-from IPython.display import Code
-from tqdm import tqdm
+from tqdm.auto import tqdm
 
 import kvmem
 from kvmem import plots
@@ -65,8 +65,10 @@ from kvmem.facts.text import folded
 from kvmem.lm.hardware import load_model
 from kvmem.lm.lora import train_lora
 from kvmem.lm.scoring import ask, forward_pass, generate, is_right, perplexity
-from kvmem.lm.training import MemoryTrainer, Recipe, background, encode
-from kvmem.studies.run import say, show
+from kvmem.lm.splicing import choose_layer
+from kvmem.lm.training import encode
+from kvmem.studies.borrowing import definitions
+from kvmem.studies.run import say, show, source
 from kvmem.studies.timing import measured
 
 run = kvmem.Run(globals())
@@ -92,6 +94,7 @@ NEAR_MISSES = [
     "Can I take Orbexil?",
 ]
 QUESTIONS = REWORDINGS + NEAR_MISSES
+LABELS = [textwrap.fill(question, 24) for question in QUESTIONS]
 COLOURS = ["C0"] * len(REWORDINGS) + ["C3"] * len(NEAR_MISSES)
 
 demo = kvmem.attach(*load_model(model, dtype), encoder=encoder, checker=checker)
@@ -113,10 +116,9 @@ show(pd.DataFrame({"asked": QUESTIONS, "said": generate(demo.model, demo.tokeniz
 # %%
 cosines = [float(slot.key @ demo.matcher.encoder.key(question)) for question in QUESTIONS]
 
-with plots.figure(size=(6.5, 3.0)) as (axes,):
-    axes.barh(QUESTIONS[::-1], cosines[::-1], color=COLOURS[::-1])
-    axes.axvline(matching.NEAR, color="0.4", linestyle="--")
-    axes.set(xlabel="cosine with the key (dashed: the shortlist's bar)", xlim=(0, 1))
+with plots.figure(size=(4.8, 3.6)) as (axes,):
+    plots.bars(axes, dict(zip(LABELS, cosines, strict=True)), "cosine with the key", COLOURS)
+    plots.reference(axes, "the shortlist's bar", matching.NEAR, upright=True)
 worst_rewording, best_near_miss = min(cosines[: len(REWORDINGS)]), max(cosines[len(REWORDINGS) :])
 outcome = "no threshold on the cosine can" if best_near_miss > worst_rewording else "here a threshold could"
 say(
@@ -137,15 +139,14 @@ say(
 # slot fires if $\sigma(s_i) \geq$ `caution`, and no slot with another answer comes close.
 
 # %%
-Code(inspect.getsource(checking.log_odds), language="python")
+source(checking.log_odds)
 
 # %%
 sureness = torch.tensor([checking.log_odds(slot, question, demo.matcher.checker) for question in QUESTIONS]).sigmoid()
 
-with plots.figure(size=(6.5, 3.0)) as (axes,):
-    axes.barh(QUESTIONS[::-1], sureness.tolist()[::-1], color=COLOURS[::-1])
-    axes.axvline(demo.caution, color="0.4", linestyle="--")
-    axes.set(xlabel="the check's probability (dashed: caution)", xlim=(0, 1))
+with plots.figure(size=(4.8, 3.6)) as (axes,):
+    plots.bars(axes, dict(zip(LABELS, sureness.tolist(), strict=True)), "the check's probability", COLOURS)
+    plots.reference(axes, "caution", demo.caution, upright=True)
 passed = sureness >= demo.caution
 say(
     f"The check passes {int(passed[: len(REWORDINGS)].sum())} of {len(REWORDINGS)} rewordings, "
@@ -189,7 +190,7 @@ show(pd.DataFrame({"asked": wrapped, "explain": [str(demo.explain(prompt)) for p
 # When no slot fires, nothing is added, and the logits are the bare model's to the last bit.
 
 # %%
-Code(inspect.getsource(values.steered), language="python")
+source(values.steered)
 
 
 # %%
@@ -213,7 +214,7 @@ strengths = [0, 0.05, 0.1, 0.2, 0.3, 0.5, 0.75, 1]
 nats = {prompt: [nats_at(strength, prompt) for strength in strengths] for prompt in (TAUGHT, REWORDINGS[0])}
 assert nats[TAUGHT][-1] < nats[TAUGHT][0]
 
-with plots.figure(size=(5.5, 3.0)) as (axes,):
+with plots.figure(size=(4.8, 3.0)) as (axes,):
     for prompt, curve in nats.items():
         axes.plot(strengths, curve, ".-", label=prompt)
     plots.reference(axes, "bare model", nats[TAUGHT][0])
@@ -285,14 +286,18 @@ def fine_tuned(llm, settings):
 
 
 def train_addressed(llm, settings):
+    random.seed(seed)
     torch.manual_seed(seed)
-    recipe = Recipe(readout_init_std=0.02, addressing=1.0, rate=settings["rate"])
-    slots = max(128, len(lesson) + 1)
-    layer = kvmem.splice(llm, kvmem.ExplicitKVMemory(llm.config.hidden_size, slots, readout_init_std=0.02))
+    training, layer = definitions("anti-collapse"), choose_layer(llm)
+    training.refuse_what_a_line_cannot_hold(lesson)
+    recipe = training.Recipe(**training.ARMS["addressed"])
     examples = encode(llm, tokenizer, layer, [(*fact, index) for index, fact in enumerate(lesson)])
-    trainer = MemoryTrainer(llm, layer, examples, recipe, seed, background(llm, tokenizer, layer))
-    for _ in range(run.size(settings["epochs"], 1)):
-        trainer.epoch()
+    ordinary = encode(llm, tokenizer, layer, [(line, "", -1) for line in training.ORDINARY])
+    slots = max(128, len(lesson) + 1)
+    trained, optimiser = training.begin(llm, tokenizer, examples, ordinary, recipe, settings["rate"], slots)
+    kvmem.splice(llm, trained, layer)
+    for epoch in range(1, run.size(settings["epochs"], 1) + 1):
+        training.train_epoch(llm, layer, trained, optimiser, examples, recipe, epoch)
 
 
 llm, memory, taught = load_model(model, dtype)[0], None, None
@@ -309,6 +314,7 @@ with measured() as cost:
 if method == "written" and run.folder:
     memory.save(run.folder / "memory")
     say('The memory is saved beside this report: kvmem.load("memory", model, tokenizer) brings it back.')
+run.done("teach")
 taught
 
 # %% [markdown]
@@ -340,7 +346,7 @@ def recited(llm, prompts):
 
 trials, wanted = asked.assign(said="", right=False), asked.should_answer
 if method == "written":
-    found = [memory.explain(prompt) for prompt in tqdm(trials.prompt, "asking", delay=5, mininterval=5, leave=False)]
+    found = [memory.explain(prompt) for prompt in tqdm(trials.prompt, "asking", leave=False)]
     trials["given"], trials["reason"] = [each.answer for each in found], list(map(str, found))
 else:
     trials["given"], trials["reason"] = recited(llm, trials.prompt), ""
@@ -359,6 +365,7 @@ scores = trials.groupby(["measure", "kind"], sort=False).agg(
 )
 scores = scores.reset_index().sort_values("measure", key=lambda names: names.factorize()[0], kind="stable")
 run.save_table("kinds", scores)
+run.done("ask")
 show(scores, index=False)
 
 # %% [markdown]
@@ -484,7 +491,7 @@ if others:
         f"{wrong} of {total} {measure.replace('_', '-')}" for measure, wrong, total in counts.itertuples()
     )
     verdict += f" Where it should be silent, it answers {slips} prompts."
-run.finish(metrics, verdict)
+run.finish(metrics, verdict, after=["teach", "ask"])
 
 # %% [markdown]
 # ## Your turn

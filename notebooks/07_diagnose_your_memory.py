@@ -21,6 +21,8 @@ tensors = ""
 cases = 100  # generated memories of each kind
 
 # %%
+import math
+import random
 from itertools import count
 
 import pandas as pd
@@ -29,12 +31,12 @@ from IPython.display import display
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
+from tqdm.auto import tqdm
 from transformers import MixtralConfig, MixtralForCausalLM
 
 import kvmem
-from kvmem.diagnosis.cases import FAULTY, HEALTHY, make_case
 from kvmem.diagnosis.inputs import read_tensors
-from kvmem.memory.regularisers import utilisation_loss
+from kvmem.diagnosis.metrics import entropy
 from kvmem.studies.run import say, show
 from kvmem.studies.timing import measured
 
@@ -63,6 +65,49 @@ else:
 #
 # Each starts from the same healthy memory of 16 slots. A remedy uses only the broken tensors, except where the fault
 # has destroyed the information: equal values and blind addresses need writing or training again.
+
+# %% tags=["folded"]
+FAULTY = ("flat_scores", "constant_queries", "single_slot", "identical_keys", "identical_values", "label_blind")
+HEALTHY = ("healthy", "shared_key_bias", "skewed_usage")
+
+
+def make_case(kind, seed, **sizes):
+    """Arguments for `diagnose`. Slots, width, reads and severity are drawn from the seed unless given."""
+    if kind not in FAULTY + HEALTHY:
+        raise ValueError(f"kind is {kind!r}; choose from {FAULTY + HEALTHY}")
+    rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+
+    def between(low, high):
+        return math.exp(rng.uniform(math.log(low), math.log(high)))
+
+    def normal(*shape):
+        return torch.randn(shape, generator=generator)
+
+    drawn = {"slots": round(between(4, 4096)), "width": round(between(8, 256)), "reads": round(between(128, 4096))}
+    slots, width, reads = (drawn | sizes).values()
+    keys, values = F.normalize(normal(slots, width), dim=-1) * width**0.5, normal(slots, width)
+    popularity = torch.arange(1.0, slots + 1) ** -(rng.uniform(0.8, 2) if kind == "skewed_usage" else 0)
+    wanted = torch.multinomial(popularity, reads, replacement=True, generator=generator)
+    queries = (keys[wanted] + between(0.1, 0.6) * normal(reads, width)) * between(6, 20) / width**0.5
+    labels = wanted % rng.randint(2, 8)
+    if kind == "flat_scores":
+        queries = queries * between(1e-4, 0.03)
+    elif kind == "constant_queries":
+        queries = queries[0] + between(1e-3, 0.12) * queries
+    elif kind == "single_slot":
+        shared = F.normalize(normal(width), dim=0)
+        queries = queries + rng.uniform(0, 1) * queries.norm(dim=-1).mean() * shared
+        keys[rng.randrange(slots)] = between(8, 100) * width**0.5 * shared
+    elif kind == "identical_keys":
+        keys = keys[0] + between(1e-5, 0.03) * keys
+    elif kind == "identical_values":
+        values = values[0] + between(1e-5, 0.03) * values
+    elif kind == "label_blind":
+        labels = labels[torch.randperm(reads, generator=generator)]
+    elif kind == "shared_key_bias":
+        keys = keys + between(3, 100) * normal(width)
+    return {"queries": queries, "keys": keys, "values": values, "labels": labels}
+
 
 # %%
 sizes = {"slots": 16, "width": 32, "reads": 512}
@@ -130,6 +175,7 @@ for code, rule in rules.items() if gallery else ():
 
 # %%
 def train_chooser(choose):
+    torch.manual_seed(seed)
     agent = nn.ModuleDict({"cue_action_proj": nn.Linear(32, 5), "action_value": nn.Linear(5, 1)})
     with kvmem.watch(agent) as watcher:
         for batch in states.split(20):
@@ -138,11 +184,12 @@ def train_chooser(choose):
 
 
 def train_checkpointed(addresses):
+    torch.manual_seed(seed)
     memory, captured = kvmem.ExplicitKVMemory(32, 16, readout_init_std=0.02), []
     memory.on_weights.register_forward_hook(lambda _, __, weights: captured.append(weights))
     with kvmem.watch(memory, every=0) as watcher:
         read = checkpoint(memory, states.clone().requires_grad_(), use_reentrant=True)
-        watcher.record_loss("utilisation", penalty := utilisation_loss(addresses(memory, captured)))
+        watcher.record_loss("utilisation", penalty := -entropy(addresses(memory, captured).mean(0)))
         (read.square().mean() + penalty).backward()
     return watcher.report()
 
@@ -160,6 +207,7 @@ if gallery:
 # threshold the memory also changes inputs that it knows nothing of.
 
 # %%
+torch.manual_seed(seed)
 bank, strangers = nn.Module(), 0.1 * torch.randn(200, 32)
 bank.values = healthy["values"]
 
@@ -184,6 +232,7 @@ if gallery:
 
 # %%
 if gallery:
+    torch.manual_seed(seed)
     shape = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 4}
     mixtral = MixtralForCausalLM(MixtralConfig(vocab_size=256, num_hidden_layers=1, **shape))
     experts, tokens = mixtral.model.layers[0].mlp, torch.randint(256, (8, 32))
@@ -202,10 +251,11 @@ if gallery:
 if gallery:
     outcomes = pd.DataFrame(
         {"kind": kind, "first": (report.codes or [report.status])[0]}
-        for kind in FAULTY + HEALTHY
+        for kind in tqdm(FAULTY + HEALTHY, "kinds", leave=False)
         for index in range(run.size(cases, 5))
         for report in [kvmem.diagnose(**make_case(kind, seed * cases + index))]
     )
+    run.save_table("outcomes", outcomes.value_counts(sort=False).reset_index())
     named = pd.crosstab(outcomes.kind, outcomes["first"]).rename_axis(index=None, columns=None)
     named = named.reindex(FAULTY + HEALTHY, columns=[*FAULTY, "healthy", "inconclusive"], fill_value=0)
     show(named.rename(columns=lambda code: code.replace("_", " ")))

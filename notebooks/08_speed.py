@@ -39,6 +39,7 @@ import torch
 from torch.nn import functional as F
 
 import kvmem
+from kvmem.agent.networks import Predictor
 from kvmem.agent.testbed import Trainer, build_agent
 from kvmem.agent.worlds import make_worlds
 from kvmem.facts.matching import Matcher
@@ -46,12 +47,29 @@ from kvmem.facts.slots import Slots
 from kvmem.lm.hardware import load_model
 from kvmem.lm.lora import train_lora
 from kvmem.lm.scoring import ask, forward_pass, left_padded
-from kvmem.lm.training import MemoryTrainer, Recipe, encode
+from kvmem.lm.splicing import choose_layer
+from kvmem.lm.training import encode
+from kvmem.studies.borrowing import definitions
 from kvmem.studies.run import say, show
-from kvmem.studies.timing import Cost, alternating, measured
+from kvmem.studies.timing import Cost, measured
 
 run = kvmem.Run(globals())
-rows = []
+
+# %% [markdown]
+# ## Timing
+#
+# A pair is timed in turns, so that a busy moment does not favour either side, and each keeps its fastest round.
+
+
+# %%
+def alternating(ours, baseline, rounds):
+    costs = {ours: [], baseline: []}
+    for turn in range(rounds):
+        for work in (ours, baseline) if turn % 2 else (baseline, ours):
+            with measured() as cost:
+                work()
+            costs[work].append(cost)
+    return [min(taken, key=lambda cost: cost.seconds) for taken in costs.values()]
 
 
 def note(work, size, ours, baseline, most):
@@ -88,11 +106,30 @@ def lesson(count):
 
 
 # %%
+class RolledOut(Predictor):
+    def forward(self, window, read):
+        step, predictions, carry = self.prior(torch.cat([window[:, 0], read], -1))[:, None], [], None
+        for _ in range(window.shape[1] - 1):
+            output, carry = self.lstm(step, carry)
+            step = self.decoder(output)
+            predictions.append(step)
+        return torch.cat(predictions, 1)
+
+
+loss_of_418d = definitions("418d").loss
+
+
 def train_agent(episodes, rollout=False, watched=False):
     worlds = make_worlds()
-    agent = build_agent(worlds[0], seed, sd016_writepath_mode="sense_only", rollout=rollout)
+    agent = build_agent(worlds[0], seed, sd016_writepath_mode="sense_only")
+    if rollout:
+        agent.predictor = RolledOut()
+    trainer = Trainer(agent, loss_of_418d, seed)
+    if rollout:
+        trainer.optimiser = torch.optim.Adam(trainer.parameters, lr=1e-4)
     with kvmem.watch(agent.context_memory) if watched else nullcontext():
-        Trainer(agent, worlds, seed).train(until=episodes)
+        for episode in range(episodes):
+            trainer.live(worlds[episode // 5 % 2])
     return agent
 
 
@@ -121,11 +158,14 @@ def time_watch():
 
 # %%
 def time_epoch():
+    training = definitions("anti-collapse")
     for count in run.size([48, 480], [8]):
         llm, tokenizer = load_model(model, dtype)
-        layer = kvmem.splice(llm, kvmem.ExplicitKVMemory(llm.config.hidden_size))
+        layer = choose_layer(llm)
         examples = encode(llm, tokenizer, layer, [(*fact, 0) for fact in (lesson(count) * 3)[:count]])
-        trainer = MemoryTrainer(llm, layer, examples, Recipe(), seed)
+        ours, optimiser = training.begin(llm, tokenizer, examples, [], training.Recipe(), 0.01)
+        kvmem.splice(llm, ours, layer)
+        epoch = partial(training.train_epoch, llm, layer, ours, optimiser, examples, training.Recipe(), 1)
         whole, memory = load_model(model, "float32")[0].train(), kvmem.ExplicitKVMemory(llm.config.hidden_size)
         kvmem.splice(whole, memory)
         whole.activation_checkpointing_enable({"use_reentrant": True})
@@ -141,7 +181,7 @@ def time_epoch():
                 whole(**inputs, labels=labels, use_cache=False).loss.backward()
                 optimiser.step()
 
-        costs = alternating(trainer.epoch, as_specified, rounds=2 if count < 100 else 1)
+        costs = alternating(epoch, as_specified, rounds=2 if count < 100 else 1)
         most = 1 / 4 if llm.dtype == torch.float32 else 1 / 8
         note(f"anti-collapse epoch, {llm.dtype}", f"{count} prompts", *costs, most)
 
@@ -289,17 +329,20 @@ def time_command():
 # `ratio` is our time ÷ the baseline's, and `target` is the most that it should be.
 
 # %%
-globals()[f"time_{arm}"]()
+rows = []
+globals()[f"time_{run.arm}"]()
 table = pd.DataFrame(
     rows, columns=["work", "size", "ours (s)", "baseline (s)", "target", "peak MB", "baseline's peak MB"]
 )
 table.insert(4, "ratio", table["ours (s)"] / table["baseline (s)"])
 run.save_table("timings", table)
+run.done("time")
 show(table, index=False)
 
 # %%
 met = int((table.ratio <= table.target).sum())
 run.finish(
     {"targets_met": met, "targets": len(table), "worst_ratio_to_target": (table.ratio / table.target).max()},
-    f"Arm {arm} meets {met} of its {len(table)} targets.",
+    f"Arm {run.arm} meets {met} of its {len(table)} targets.",
+    after=["time"],
 )

@@ -35,7 +35,6 @@ class AgentConfig:
     horizon: int = 20  # steps that the predictor predicts
     predictor_hidden: int = 128
     predictor_layers: int = 3
-    rollout: bool = False  # the original's step-by-step predictor, kept as a speed baseline
     recurrent: int = 0  # width of a GRU that takes the read's place in the policy
 
     def __post_init__(self) -> None:
@@ -103,7 +102,7 @@ class Agent(nn.Module):
         steps = min(self.config.horizon, len(self.replay) - 1)
         start = self.replay_rng.randrange(len(self.replay) - steps)
         window = torch.stack([self.replay[start + step] for step in range(steps + 1)], 1)
-        predictions = self.predictor(window, self.context_memory.read(window[:, 0]), self.config.rollout)
+        predictions = self.predictor(window, self.context_memory.read(window[:, 0]))
         error = F.mse_loss(predictions, window[:, 1:])
         if self.config.sd016_writepath_mode in ("train_only", "both"):  # hook B1
             self.update_from_observation(window[:, 0], error)

@@ -36,20 +36,12 @@ class Predictor(nn.Module):
         self.lstm = nn.LSTM(STATE, hidden, layers, batch_first=True)
         self.decoder = mlp(hidden, hidden, STATE)
 
-    def forward(self, window: Tensor, read: Tensor, rollout: bool = False) -> Tensor:
+    def forward(self, window: Tensor, read: Tensor) -> Tensor:
         """window [lives, steps + 1, STATE] → predictions [lives, steps, STATE].
 
-        Each step is fed the true previous state, in one call and in segments. With `rollout`, as in the original, it
-        is fed its own last prediction, step by step.
+        Each step is fed the true previous state, so all are one call, in segments.
         """
-        step = self.prior(torch.cat([window[:, 0], read], -1))[:, None]
-        if not rollout:
-            inputs = torch.cat([step, window[:, 1:-1]], 1)
-            segments = inputs if inputs.shape[1] % SEGMENT else inputs.view(-1, SEGMENT, STATE)
-            return self.decoder(self.lstm(segments)[0]).view_as(inputs)
-        predictions, carry = [], None
-        for _ in range(window.shape[1] - 1):
-            output, carry = self.lstm(step, carry)
-            step = self.decoder(output)
-            predictions.append(step)
-        return torch.cat(predictions, 1)
+        first = self.prior(torch.cat([window[:, 0], read], -1))[:, None]
+        inputs = torch.cat([first, window[:, 1:-1]], 1)
+        segments = inputs if inputs.shape[1] % SEGMENT else inputs.view(-1, SEGMENT, STATE)
+        return self.decoder(self.lstm(segments)[0]).view_as(inputs)

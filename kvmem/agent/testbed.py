@@ -1,6 +1,8 @@
-"""The 418d schedule: a random walker that learns to predict, and the probes that measure its memory."""
+"""A random walker that learns from a notebook's loss, and the probes that measure its memory."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -15,9 +17,7 @@ from kvmem.agent.worlds import HazardWorld, Observation
 from kvmem.diagnosis import metrics
 from kvmem.diagnosis.lesions import scrambled
 from kvmem.memory.addressing import dot_scores
-from kvmem.memory.regularisers import orthogonality_loss
 
-SLEEP_EVERY = 10  # episodes
 MAX_STEPS = HazardWorld.STEPS  # also bounds the episodes of other environments
 
 
@@ -44,55 +44,53 @@ def random_walk(world: gym.Env, seed: int) -> Iterator[tuple[Observation, int]]:
             return
 
 
-class Trainer:
-    """One Adam step a tick, on prediction and terrain; after `p0_episodes`, on `action_bias` too."""
+@dataclass
+class Tick:
+    """One step of a walk, with what the agent's two heads should say there."""
 
-    def __init__(
-        self, agent: Agent, worlds: list[gym.Env], seed: int, p0_episodes: int = 20, orthogonality: float = 0.0
-    ) -> None:
-        self.agent, self.worlds, self.seed = agent, worlds, seed
-        self.p0_episodes, self.orthogonality = p0_episodes, orthogonality
+    episode: int
+    state: Tensor
+    terrain_target: Tensor | None  # only a `HazardWorld` has terrain
+    action_target: Callable[[], Tensor]
+
+
+def _terrain_target(observation: Observation) -> Tensor:
+    hazard = observation["world"][HazardWorld.HAZARD_WINDOW].max()
+    return torch.tensor([[0.8 if hazard > 0.3 else 0.2, 0.8 if hazard < 0.1 else 0.3]])
+
+
+class Trainer:
+    """Walks at random, and takes one Adam step a tick on `loss(agent, tick)`."""
+
+    def __init__(self, agent: Agent, loss: Callable[[Agent, Tick], Tensor], seed: int) -> None:
+        self.agent, self.loss, self.seed = agent, loss, seed
         self.parameters = [parameter for parameter in agent.parameters() if parameter.requires_grad]
-        self.optimiser = torch.optim.Adam(self.parameters, lr=1e-4, fused=not agent.config.rollout or None)
+        self.optimiser = torch.optim.Adam(self.parameters, lr=1e-4, fused=True)
         outputs = agent.cue_action_proj.out_features
-        self.action_target = mlp(LATENT + agent.config.actions, 64, outputs).requires_grad_(False)
+        self.action_teacher = mlp(LATENT + agent.config.actions, 64, outputs).requires_grad_(False)
         self.episodes = self.ticks = 0
 
-    def train(self, until: int, sleep: bool = False) -> None:
-        """Go on until this many episodes have been lived. The world alternates every 5, and sleep follows every 10."""
-        while True:
-            if sleep and self.episodes % SLEEP_EVERY == 0:
-                self.agent.run_sws_schema_pass()
-            if self.episodes >= until:
-                return
-            self.agent.reset()
-            world = self.worlds[self.episodes // 5 % len(self.worlds)]
-            for observation, action in random_walk(world, self.seed * 10**6 + self.episodes):
-                self._tick(observation, action, terrain=isinstance(world, HazardWorld))
-            self.episodes += 1
+    def live(self, world: gym.Env) -> None:
+        self.agent.reset()
+        for observation, action in random_walk(world, self.seed * 10**6 + self.episodes):
+            state = self.agent.sense(observation)
+            terrain = _terrain_target(observation) if isinstance(world, HazardWorld) else None
+            tick = Tick(self.episodes, state, terrain, partial(self._action_target, state, action))
+            self._descend(self.loss(self.agent, tick))
+            self.ticks += 1
+        self.episodes += 1
 
-    def _tick(self, observation: Observation, action: int, terrain: bool) -> None:
-        agent = self.agent
-        state = agent.sense(observation)
-        loss = agent.compute_e1_prediction_loss()
-        action_bias, terrain_weights = agent.cue_outputs(state)
-        if terrain:
-            hazard = observation["world"][HazardWorld.HAZARD_WINDOW].max()
-            target = torch.tensor([[0.8 if hazard > 0.3 else 0.2, 0.8 if hazard < 0.1 else 0.3]])
-            loss = loss + 0.1 * F.mse_loss(terrain_weights, target)
-        if self.episodes >= self.p0_episodes:
-            taken = F.one_hot(torch.tensor([action]), agent.config.actions)
-            target = self.action_target(torch.cat([state.detach()[:, LATENT:], taken], -1))
-            loss = loss + 0.5 * F.mse_loss(action_bias, target)
-        if self.orthogonality:
-            loss = loss + self.orthogonality * orthogonality_loss(agent.context_memory.memory.clone())
+    def _action_target(self, state: Tensor, action: int) -> Tensor:
+        taken = F.one_hot(torch.tensor([action]), self.agent.config.actions)
+        return self.action_teacher(torch.cat([state.detach()[:, LATENT:], taken], -1))
+
+    def _descend(self, loss: Tensor) -> None:
         self.optimiser.zero_grad()
         loss.backward()
         norm = torch.nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None], foreach=True)
         if norm > 1:  # rare, and scaling by 1 would cost as much as the norm did
             torch.nn.utils.clip_grads_with_norm_(self.parameters, 1.0, norm)
         self.optimiser.step()
-        self.ticks += 1
 
 
 @torch.no_grad()

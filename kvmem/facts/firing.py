@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from kvmem.facts.slots import Slot
 from kvmem.facts.values import signed, steered
-from kvmem.lm.models import changed, decoder_layers, token_reader, unwrapped
+from kvmem.lm.models import changed, decoder_layers, given_tokens, token_reader, unwrapped
 from kvmem.lm.splicing import Shadow, Splice
 
 if TYPE_CHECKING:
@@ -40,10 +40,6 @@ _forward: ContextVar[tuple[Plan, int] | None] = ContextVar("forward", default=No
 _history: WeakKeyDictionary[Any, Tensor] = WeakKeyDictionary()  # the tokens behind a hand-written loop's cache
 
 
-def _given_tokens(args: tuple, kwargs: dict[str, Any]) -> Tensor | None:
-    return args[0] if args else kwargs.get("input_ids")
-
-
 class Firing:
     """`generate` looks its prompts up once, so beams, samples and the cache cannot change which slot fires.
 
@@ -53,7 +49,7 @@ class Firing:
     def __init__(self, memory: "FactMemory", save_pretrained: Callable) -> None:
         self.memory, model = memory, unwrapped(memory.model)
         reader, self.block = token_reader(model), decoder_layers(model)[memory.layer]
-        Splice.claim(memory.model, memory, save_pretrained).handles += [
+        Splice.claim(memory.model, memory, memory.layer, save_pretrained).handles += [
             Shadow(model, "generate", self._generate),
             reader.register_forward_pre_hook(self._before, with_kwargs=True),
             reader.register_forward_hook(self._after, with_kwargs=True),
@@ -94,7 +90,7 @@ class Firing:
 
     @torch.compiler.disable
     def _before(self, _: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
-        plan, cache, given = self._generating(), kwargs.get("cache"), _given_tokens(args, kwargs)
+        plan, cache, given = self._generating(), kwargs.get("cache"), given_tokens(args, kwargs)
         _forward.set(None)
         if given is None or not self.memory.enabled or (plan and not plan.fires):
             return
@@ -110,7 +106,7 @@ class Firing:
         _forward.set(None)
         if not state or cache is None or self._generating():
             return
-        if (given := _given_tokens(args, kwargs)) is not None:
+        if (given := given_tokens(args, kwargs)) is not None:
             _history[cache] = self._all_tokens(given, cache, state[1] - given.shape[-1])
 
     @torch.compiler.disable

@@ -38,6 +38,10 @@ def layer_input(args: tuple, kwargs: dict[str, Any]) -> Tensor:
     return args[0] if args else kwargs["hidden_states"]
 
 
+def given_tokens(args: tuple, kwargs: dict[str, Any]) -> Tensor | None:
+    return args[0] if args else kwargs.get("input_ids")
+
+
 def hidden_states(output: Any) -> Tensor:
     """Some families' layers return a tuple or a list."""
     return output[0] if isinstance(output, tuple | list) else output
@@ -82,7 +86,7 @@ def token_reader(model: Any) -> nn.Module:
     ids, readers = torch.tensor([sample_ids(model, 3)], device=model.device), []
 
     def note(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
-        if (args[0] if args else kwargs.get("input_ids")) is not None:
+        if given_tokens(args, kwargs) is not None:
             readers.append(module)
 
     with _refusing(model, "run on plain tokens"), ExitStack() as hooks, evaluating(model), torch.no_grad():

@@ -1,13 +1,15 @@
 """Put a memory into one decoder layer, and take it out again."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from kvmem.lm.following import LineFollower
 from kvmem.lm.models import changed, check_trainable, decoder_layers, layer_input, unwrapped
 from kvmem.lm.packing import pack_limit
 
@@ -50,13 +52,14 @@ class Splice:
     """What was done to a model. It is no submodule, so the model's weights and checkpoints stay its own."""
 
     memory: Any
+    layer: int
     handles: list[RemovableHandle | Shadow] = field(default_factory=list)
 
     @classmethod
-    def claim(cls, model: Any, memory: Any, save_pretrained: Callable) -> "Splice":
+    def claim(cls, model: Any, memory: Any, layer: int, save_pretrained: Callable) -> "Splice":
         """`save_pretrained` takes over that method, which would otherwise drop the memory without a word."""
         check_free(model)
-        record = unwrapped(model).kvmem_splice = cls(memory)
+        record = unwrapped(model).kvmem_splice = cls(memory, layer)
         for owner in {getattr(model, "_orig_mod", model), unwrapped(model)}:
             record.handles.append(Shadow(owner, "save_pretrained", save_pretrained))
         return record
@@ -71,7 +74,7 @@ def check_free(model: Any) -> None:
 
 
 def _save_bare(save_pretrained: Callable, *args: Any, **kwargs: Any) -> Any:
-    warnings.warn("save_pretrained leaves the spliced memory out; save its state_dict() too", stacklevel=3)
+    warnings.warn("save_pretrained leaves the spliced memory out; kvmem.save_spliced saves it", stacklevel=3)
     return save_pretrained(*args, **kwargs)
 
 
@@ -84,11 +87,24 @@ def splice(model: Any, memory: nn.Module, layer: int | None = None) -> int:
     if check_trainable(unwrapped(model), layer) != 3:
         raise ValueError(f"this {type(model).__name__} keeps several states a token, and a spliced memory reads one")
     pack_limit(model, layer)  # tried now, so that the memory never sees the trial
-    block, record = decoder_layers(model)[layer], Splice.claim(model, memory, _save_bare)
+    follower = LineFollower(model, memory) if getattr(memory, "line", None) else None
+    block, record = decoder_layers(model)[layer], Splice.claim(model, memory, layer, _save_bare)
     memory.to(next(block.parameters()).device)
     model.requires_grad_(False)
-    record.handles.append(block.register_forward_hook(record.add_read, with_kwargs=True, prepend=True))
+    record.handles += follower.hooks() if follower else []
+    add_read = follower.add_read if follower else record.add_read
+    record.handles.append(block.register_forward_hook(add_read, with_kwargs=True, prepend=True))
     return layer
+
+
+@contextmanager
+def spliced(model: Any, memory: nn.Module, layer: int | None = None) -> Iterator[int]:
+    """`splice` for the length of a block, however that ends."""
+    layer = splice(model, memory, layer)
+    try:
+        yield layer
+    finally:
+        remove_memory(model)
 
 
 def remove_memory(model: Any) -> None:

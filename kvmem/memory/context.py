@@ -116,7 +116,8 @@ class ContextMemory(SlotMemory):
         queries, keys = self._query(state), self.key_proj(self.memory.clone())
         if self.design.cosine:
             # A state at the centre, as the very first one is, has no direction and would get a gradient of 1 / eps.
-            scale = self.design.sharpness * queries.shape[-1] ** 0.5 * queries.any(-1, keepdim=True)
+            has_direction = queries.any(-1, keepdim=True)
+            scale = self.design.sharpness * queries.shape[-1] ** 0.5 * has_direction
             return F.normalize(queries, dim=-1) * scale, F.normalize(keys, dim=-1)
         return queries, keys
 
@@ -150,8 +151,12 @@ class ContextMemory(SlotMemory):
             for one in states.unbind(1):
                 self._write_nearest(one)
         else:
-            scores = self.query_proj(self._centred(states)) @ self._slots.mT
-            self._blend(scores.mean(1).argmin(-1), self.write_gate(states).mean(1), DRAFTED_WRITE_RATE)
+            self._write_drafted(states)
+
+    def _write_drafted(self, states: Tensor) -> None:
+        scores = self.query_proj(self._centred(states)) @ self._slots.mT  # [banks, states, slots]
+        worst = scores.mean(1).argmin(-1)
+        self._blend(worst, self.write_gate(states).mean(1), DRAFTED_WRITE_RATE)
 
     def _centre_on_writes(self, states: Tensor) -> None:
         """Keep the centre at the mean of what was written, without changing what any slot gives back."""
@@ -169,7 +174,7 @@ class ContextMemory(SlotMemory):
         best, nearest = cosines.masked_fill(free, -2).max(-1)
         novel = (best < self.design.novelty) & free.any(-1)
         slot = torch.where(novel, self.mass.argmin(-1), nearest)[:, None]
-        mass = self.mass.gather(1, slot) * ~novel[:, None] + 1
+        mass = self.mass.gather(1, slot).masked_fill(novel[:, None], 0) + 1
         self.mass.scatter_(1, slot, mass)
         self._blend(slot[:, 0], self.query_proj(self._centred(state)), 1 / mass)
 
@@ -183,7 +188,8 @@ class ContextMemory(SlotMemory):
         freed = 0
         while self.design.consolidate:
             keys, held = self.key_proj(self._slots), self.mass >= FREE_MASS
-            cosines = cosine_scores(keys, keys).masked_fill(~(held[:, None] & held[..., None]).triu(1), -2)
+            held_pairs = (held[:, None] & held[..., None]).triu(1)
+            cosines = cosine_scores(keys, keys).masked_fill(~held_pairs, -2)
             best, pair = cosines.flatten(1).max(-1)
             bank = (best > self.design.duplicate).nonzero()[:, 0]
             if not len(bank):

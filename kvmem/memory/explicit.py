@@ -4,10 +4,14 @@ import torch
 from torch import Tensor, nn
 
 from kvmem.memory.addressing import SlotMemory, dot_scores
+from kvmem.memory.lines import LineSummary
 
 
 class ExplicitKVMemory(SlotMemory):
-    """gate · R(softmax(Q(RMSNorm(h)) · Kᵀ / (√d · τ)) · V), to be added to a decoder layer's output."""
+    """gate · R(softmax(Q(RMSNorm(h)) · Kᵀ / (√d · τ)) · V), to be added to a decoder layer's output.
+
+    With a `line`, `splice` gives it that summary of the line so far as h, and not one token's state.
+    """
 
     def __init__(
         self,
@@ -17,11 +21,12 @@ class ExplicitKVMemory(SlotMemory):
         value_dim: int = 512,
         temperature: float = 1.0,
         readout_init_std: float = 0.0,
+        line: LineSummary | None = None,
     ) -> None:
         super().__init__()
         if temperature <= 0 or readout_init_std < 0:
             raise ValueError(f"need temperature > 0 and readout_init_std ≥ 0, not {temperature} and {readout_init_std}")
-        self.hidden_size, self.temperature = hidden_size, temperature
+        self.hidden_size, self.temperature, self.line = hidden_size, temperature, line
         self.norm = nn.RMSNorm(hidden_size, eps=1e-6)
         self.query = nn.Linear(hidden_size, key_dim)
         self.keys = nn.Parameter(torch.randn(num_slots, key_dim) * 0.02)

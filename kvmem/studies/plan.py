@@ -10,7 +10,7 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from kvmem.studies.study import PACKAGE, SAFE_NAME, Refusal, Study, choose
+from kvmem.studies.study import BUILT_IN, PACKAGE, SAFE_NAME, Refusal, Study, choose, find
 
 MAX_RUNS = 10_000
 
@@ -44,9 +44,10 @@ def _inputs(value: Any) -> list[Any]:
 
 
 def _code(study: Study) -> list[Any]:
-    """The notebook's cells, the modules beside it that it imports, and the package."""
+    """The notebook's cells, the modules beside it and the notebooks that it draws on, and the package."""
     text = "\n".join(tags + source for tags, source in study.cells)
     beside = [study.path.with_name(f"{name}.py") for name in re.findall(r"^\s*(?:from|import) (\w+)", text, re.M)]
+    beside += [find(name).path for name in re.findall(r'definitions\("([\w-]+)"\)', text) if name in BUILT_IN]
     package = [path for path in sorted(PACKAGE.rglob("*.*")) if path.suffix in (".py", ".csv", ".txt")]
     return [text, *map(_contents, beside + package)]
 

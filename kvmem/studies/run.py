@@ -1,12 +1,14 @@
 """What a study's notebook calls: start a run, show text and tables, and finish with metrics."""
 
+import inspect
 import math
 import os
 import platform
 import random
 import sys
+import textwrap
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from html import escape
 from importlib.metadata import version
 from pathlib import Path
@@ -14,9 +16,14 @@ from typing import Any, TypeVar
 
 from kvmem.files import write_atomically, write_json
 from kvmem.studies.plan import is_quick
+from kvmem.studies.study import Refusal, check
 
 FORMAT = 1
 Size = TypeVar("Size")
+OUTCOMES = {  # cells of a table that must not look alike
+    "pass": '<td style="color: #1a7f37; white-space: nowrap">✓ pass</td>',
+    "FAIL": '<td style="color: #fff; background: #c62828; font-weight: bold; white-space: nowrap">✗ FAIL</td>',
+}
 
 
 def cores() -> int:
@@ -42,7 +49,16 @@ def show(table: Any, index: bool = True, escaped: bool = False) -> None:
         "float_format": lambda x: f"{x:.0f}" if abs(x) >= 1e4 else f"{x:.4g}",
     }
     page = f'<div class="mathjax_ignore tex2jax_ignore">{table.to_html(border=0, escape=not escaped, **options)}</div>'
+    for outcome, cell in OUTCOMES.items():
+        page = page.replace(f"<td>{outcome}</td>", cell)
     display({"text/html": page, "text/plain": f"[a table of {len(table)} rows]"}, raw=True)
+
+
+def source(*parts: Any) -> None:
+    """Show the code of functions in the package, so that a notebook explains what really runs and never a copy."""
+    from IPython.display import Code, display
+
+    display(Code("\n".join(textwrap.dedent(inspect.getsource(part)) for part in parts), language="python"))
 
 
 class Run:
@@ -61,11 +77,19 @@ class Run:
             raise ValueError(f"unknown arm {self.arm!r}; choose from: {', '.join(arms)}")
         self.settings = arms[self.arm] if isinstance(arms, dict) else {}
         self.study = os.environ.get("KVMEM_STUDY") or namespace.get("STUDY", "notebook")
-        self.params = {
+        # Run again in one kernel, the namespace also holds what later cells made, and those are not parameters.
+        names = earlier.params if isinstance(earlier := namespace.get("run"), Run) else namespace
+        self.params: dict[str, Any] = {
             name: value
             for name, value in namespace.items()
-            if isinstance(value, str | int | float) and name[0].islower() and name not in ("arm", "seed")
+            if name in names
+            and isinstance(value, str | int | float)
+            and name[0].islower()
+            and name not in ("arm", "seed")
         }
+        for name, value in self.params.items():
+            check(namespace, name, value)
+        self._namespace, self._steps = namespace, list[str]()
         self.folder = Path(os.environ["KVMEM_OUT"]) if os.environ.get("KVMEM_OUT") else None
         self.quick, self.started = is_quick(), time.perf_counter()
         torch.set_num_threads(namespace.get("threads", 1) or cores())
@@ -76,22 +100,42 @@ class Run:
         """`quick` under KVMEM_QUICK=1, and otherwise `full`."""
         return quick if self.quick else full
 
+    def done(self, step: str) -> None:
+        """Note that a cell has made its results for this run. See `finish`."""
+        self._steps = [earlier for earlier in self._steps if earlier != step] + [step]
+
+    def _check_steps(self, steps: Sequence[str]) -> None:
+        started_with = {"arm": self.arm, "seed": self.seed} | self.params
+        for name, value in started_with.items():
+            if self._namespace.get(name, value) != value:
+                raise Refusal(
+                    f"{name} is no longer {value!r}, as in these results; run every cell below the parameters"
+                )
+        if [step for step in self._steps if step in steps] != list(steps):
+            raise Refusal(f"these results are not all from this run; run the cells that {', then '.join(steps)}")
+
     def save_table(self, name: str, table: Any) -> None:
         """Keep a DataFrame for the summary."""
         if self.folder:
             write_atomically(self.folder / f"{name}.json", table.to_json(orient="records", force_ascii=False))
 
-    def finish(self, metrics: Mapping[str, Any], verdict: str = "") -> None:
-        """Show the verdict and the metrics, and write `result.json` if the run has a folder. NaN is stored as null."""
+    def finish(self, metrics: Mapping[str, Any], verdict: str = "", after: Sequence[str] = ()) -> None:
+        """Show the verdict and the metrics, and write `result.json` if the run has a folder. NaN is stored as null.
+
+        `after` names steps that must be `done`, in that order and with these parameters. It keeps a notebook that is
+        run by hand from reporting one arm's numbers under another's name.
+        """
         import pandas
 
+        if after:
+            self._check_steps(after)
         numbers: dict[str, float | None] = {}
         for name, value in metrics.items():
             if not hasattr(value, "__float__"):
                 raise TypeError(f"the metric {name!r} must be a number, not {value!r:.60}")
             numbers[name] = value if type(value) is int else float(value) if math.isfinite(value) else None
         if verdict or self.quick:
-            say("Quick run, too small to conclude from. " * self.quick + verdict, verdict=True)
+            say(f"Quick run, too small to conclude from. {verdict}" if self.quick else verdict, verdict=True)
         show(pandas.DataFrame({"value": numbers}, dtype=float))
         if self.folder:
             packages = [

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import pandas as pd
 from scipy import stats
 
+NOT_RUN = "not run"
 MIN_SEEDS = 3  # for an interval at all
 ENOUGH_SEEDS = 5  # with fewer, an interval that spans zero is too wide to call two arms alike
 
@@ -34,7 +35,13 @@ class Difference:
             return "higher" if self.low > 0 else "lower"
         return "indistinguishable" if self.seeds >= ENOUGH_SEEDS or self.low == self.high else "too few seeds to tell"
 
+    def shows(self, *readings: str) -> bool | None:
+        """Whether it is one of these readings; None if there are too few seeds for an interval."""
+        return self.reading in readings if self.seeds >= MIN_SEEDS else None
+
     def __str__(self) -> str:
+        if not self.seeds:
+            return NOT_RUN
         if self.low == self.high == 0:
             return "0 on every seed"
         interval = f"95% interval {self.low:+.3g} to {self.high:+.3g}, " if self.seeds >= MIN_SEEDS else ""

@@ -4,33 +4,38 @@ import ast
 import json
 import math
 import re
-from collections.abc import Iterable
+import tomllib
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 PACKAGE = Path(__file__).parents[1]
 NOTEBOOKS = PACKAGE / "notebooks" if (PACKAGE / "notebooks").is_dir() else PACKAGE.parent / "notebooks"
-BUILT_IN = {
-    "bias": "01_diagnose_bias_dominance",
-    "write-paths": "02_wire_write_paths",
-    "anti-collapse": "03_anti_collapse_training",
-    "418d": "04_comparison_418d",
-    "cued-world": "05_memory_changes_behaviour",
-    "facts": "06_teach_facts",
-    "diagnose": "07_diagnose_your_memory",
-    "speed": "08_speed",
-}
+BUILT_IN: dict[str, str] = tomllib.loads((NOTEBOOKS / "studies.toml").read_text("utf-8"))
 SAFE_NAME = re.compile(r"\w[\w.+-]{0,59}")
 
 
 class Refusal(Exception):
     """A request that is turned down before any work."""
 
+    def _render_traceback_(self) -> list[str]:
+        return [str(self)]  # what Jupyter shows in place of a traceback
+
 
 def choose(kind: str, name: Any, choices: Iterable[Any]) -> None:
     if name not in (choices := list(choices)):
         raise Refusal(f"unknown {kind} {name!r}; choose from: {', '.join(map(str, choices)) or '(none)'}")
+
+
+def check(declared: Mapping[str, Any], name: str, value: Any) -> None:
+    """Refuse a parameter's value that the study cell rules out."""
+    if choices := declared.get("CHOICES", {}).get(name):
+        choose(name, value, choices)
+    if name in declared.get("LEAST", {}) and value < declared["LEAST"][name]:
+        raise Refusal(f"{name} must be at least {declared['LEAST'][name]}, not {value}")
+    if name in declared.get("FILES", []) and value and not Path(value).expanduser().is_file():
+        raise Refusal(f"{name}: there is no file {value!r}")
 
 
 def _cells(path: Path, text: str) -> list[tuple[str, str]]:
@@ -106,12 +111,7 @@ class Study:
         except (ValueError, KeyError, SyntaxError):
             wanted = {bool: "true or false", int: "a whole number", float: "a number"}.get(kind, "a Python literal")
             raise Refusal(f"{name} must be {wanted}, like its default {self.defaults[name]!r}, not {text!r}") from None
-        if choices := self.declared.get("CHOICES", {}).get(name):
-            choose(name, value, choices)
-        if name in self.declared.get("LEAST", {}) and value < self.declared["LEAST"][name]:
-            raise Refusal(f"{name} must be at least {self.declared['LEAST'][name]}, not {value}")
-        if name in self.declared.get("FILES", []) and value and not Path(value).is_file():
-            raise Refusal(f"{name}: there is no file {value!r}")
+        check(self.declared, name, value)
         return value
 
 

@@ -12,7 +12,8 @@ from kvmem import plots
 from kvmem.files import read_json
 from kvmem.studies.results import read_runs
 from kvmem.studies.run import say, show
-from kvmem.studies.statistics import ENOUGH_SEEDS, paired
+from kvmem.studies.statistics import ENOUGH_SEEDS, NOT_RUN, paired
+from kvmem.studies.study import Refusal
 
 
 class Summary:
@@ -20,6 +21,9 @@ class Summary:
 
     def __init__(self, folder: str) -> None:
         self.folder = Path(os.environ.get("KVMEM_RESULTS", folder))
+        if not (self.folder / "study.json").exists():
+            raise Refusal(f"{self.folder} holds no runs; make some with kvmem run, and set folder to DIR/STUDY")
+        self._linked = "" if "KVMEM_RESULTS" in os.environ else f"{quote(os.path.relpath(self.folder))}/"
         self.about = read_json(self.folder / "study.json")
         everything, self.metrics = read_runs(self.folder)
         self.compared = False
@@ -72,22 +76,26 @@ class Summary:
         pairs, rows = [pair for pair in pairs if self.has(*pair)], {}
         for label, runs in self.split(self.runs, self.swept):
             for arm, other in pairs:
-                name = f"{arm} − {other}" + f" at {label}" * bool(label)
+                name = f"{arm} − {other} at {label}" if label else f"{arm} − {other}"
                 rows[name] = {metric: str(paired(runs, metric, arm, other)) for metric in metrics}
         self.compared = self.compared or bool(rows)
-        show(pd.DataFrame.from_dict(rows, orient="index")) if rows else say("No pair of arms to compare was run.")
+        if rows:
+            show(pd.DataFrame.from_dict(rows, orient="index").rename(columns=in_words))
+        else:
+            say("Not run: no pair of arms to compare.")
 
     def every_run(self) -> None:
-        """Show a row a run, linked to its report, with the reason for any failure."""
+        """Show a row a run, linked to its report if that was kept, with the reason for any failure."""
 
         def link(folder: str) -> str:
             name = Path(folder).name
-            page = next(page for page in ("report.html", "result.json", "run.json") if Path(folder, page).exists())
-            return f'<a href="runs/{quote(name)}/{page}">{escape(name)}</a>'
+            if not Path(folder, "report.html").exists():
+                return escape(name)
+            return f'<a href="{self._linked}runs/{quote(name)}/report.html">{escape(name)}</a>'
 
         runs = self.everything
         status = (runs.status + (": " + runs.error).where(runs.error != "", "")).map(escape)
-        numbers = runs[[*self.headline, "seconds"]].rename(columns=escape)
+        numbers = runs[[*self.headline, "seconds"]].rename(columns=lambda name: escape(in_words(name)))
         show(pd.concat([runs.folder.map(link).rename("run"), status.rename("status"), numbers], axis=1), False, True)
         if settings := self.about["settings"]:
             say("Set for every run: " + ", ".join(f"{name} = {value}" for name, value in settings.items()) + ".")
@@ -105,6 +113,11 @@ class Summary:
         say(" ".join(filter(None, [*doubts, *sentences])), verdict=True)
 
 
+def in_words(name: str) -> str:
+    """A column's name that can wrap on a narrow page."""
+    return name.replace("_", " ")
+
+
 def _label(names: list[str], values: tuple) -> str:
     return ", ".join(f"{name} = {value}" for name, value in zip(names, values, strict=True))
 
@@ -113,9 +126,21 @@ def _order(value: object) -> object:
     return value if isinstance(value, int | float) else str(value)
 
 
-def targets(rows: Iterable[tuple[str, str, bool]]) -> pd.DataFrame:
-    """Show (target, what was measured, whether it is met)."""
-    table = pd.DataFrame(list(rows), columns=["target", "measured", "met"])
-    if len(table):
-        show(table.assign(met=table.met.map({True: "pass", False: "FAIL"})), index=False)
-    return table
+def targets(rows: Iterable[tuple[str, str, bool | None]]) -> str:
+    """Show (target, what was measured, whether it is met), and return the bad news in words, for the verdict.
+
+    None means that the target could not be judged: it was not run, or on too few seeds.
+    """
+    table = pd.DataFrame(list(rows), columns=["target", "measured", "met"], dtype=object)
+    table["met"] = [outcome(met) for met in table.met]
+    table.loc[table.measured == NOT_RUN, "met"] = NOT_RUN
+    show(table, index=False)
+    missed = [f"{row.target} ({row.measured})" for row in table.itertuples() if row.met == "FAIL"]
+    news = [f"Missed: {'; '.join(missed)}."] if missed else []
+    if unjudged := int((~table.met.isin(["pass", "FAIL"])).sum()):
+        news.append(f"{unjudged} of {len(table)} targets were not run, or on too few seeds to judge.")
+    return " ".join(news) or f"All {len(table)} targets are met."
+
+
+def outcome(met: bool | None) -> str:
+    return "too few seeds" if met is None else "pass" if met else "FAIL"

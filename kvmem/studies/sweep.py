@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from tqdm import tqdm
 
 from kvmem.files import read_json, write_atomically, write_json
-from kvmem.studies import cluster, execution, pages, shelf
+from kvmem.studies import cluster, contents, execution, pages, shelf
 from kvmem.studies.plan import Job, Plan, is_quick
 from kvmem.studies.run import cores
 from kvmem.studies.study import BUILT_IN, NOTEBOOKS, Refusal, built_in
@@ -45,12 +45,12 @@ def summarise(home: Path) -> str:
     notebook, error = execution.execute(source, source.read_text("utf-8"), home / "summary.ipynb", {}, environment)
     if source.stem == "generic":
         notebook.cells[0].source = pages.heading(about["title"])
-    write_atomically(home / "index.html", pages.render(notebook, about["name"], "../index.html", error, code=False))
-    write_json(home / "study.json", about | {"verdict": error or pages.verdict_of(notebook)})
-    with FileLock(home.parent / ".lock"):
-        studies = {path.parent.name: read_json(path) for path in sorted(home.parent.glob("*/study.json"))}
-        shown = {folder: about for folder, about in studies.items() if (home.parent / folder / "index.html").exists()}
-        write_atomically(home.parent / "index.html", pages.index(shown))
+    variant = contents.is_variant(home)
+    title, up = (f"{about['name']}, {home.name}", "../../index.html") if variant else (about["name"], "../index.html")
+    write_atomically(home / "index.html", pages.render(notebook, title, up, error, code=False))
+    about |= {"verdict": error or pages.verdict_of(notebook), "figure": contents.keep_figure(notebook, home)}
+    write_json(home / "study.json", about)
+    contents.refresh(home)
     return error
 
 
@@ -69,9 +69,9 @@ def _describe(plan: Plan) -> dict[str, Any]:
     }
 
 
-def sweep(plan: Plan, out: Path, at_once: int | None, minutes: float, redo: bool, slurm: cluster.Slurm | None) -> bool:
+def sweep(plan: Plan, home: Path, at_once: int | None, minutes: float, redo: bool, slurm: cluster.Slurm | None) -> bool:
     """Whether every run and the summary succeeded."""
-    home, name = out / plan.study.name, plan.study.name
+    name = plan.study.name
     home.mkdir(parents=True, exist_ok=True)
     lock = FileLock(home / ".lock")
     try:

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
@@ -45,14 +45,3 @@ def measured(children: bool = False) -> Iterator[Cost]:
     finally:
         cost.seconds = _now() - started
         done.set()
-
-
-def alternating(ours: Callable[[], object], baseline: Callable[[], object], rounds: int) -> tuple[Cost, Cost]:
-    """The fastest of several rounds for each, taken in turns so that a busy moment does not favour either."""
-    costs: tuple[list[Cost], list[Cost]] = ([], [])
-    for turn in range(rounds):
-        for side in (0, 1) if turn % 2 else (1, 0):
-            with measured() as cost:
-                (ours, baseline)[side]()
-            costs[side].append(cost)
-    return min(costs[0], key=lambda cost: cost.seconds), min(costs[1], key=lambda cost: cost.seconds)

@@ -1,93 +1,118 @@
 # %% [markdown]
 # # Can training give each fact its own slot?
 #
-# One architecture, trained as experiment 005 (`baseline`), as experiment 006 (`recipe`), as 006 without each of its
-# three ingredients, and with a loss on the addresses (`addressed`). High recall alone proves little: the layers above
-# can decode any vector that the memory adds, so look at the slots and at perplexity.
+# A memory of 128 slots in a frozen language model is trained to answer questions. `baseline` trains on the answers
+# alone (experiment 005), `recipe` adds three remedies for collapse (experiment 006), and each `no_…` arm lacks one of
+# them. The `addressed` arms train the addresses first: `addressed_by_token` with the query as specified, and
+# `addressed` with one that reads the whole line. A run's report, under Runs below, explains each.
+#
+# High recall alone proves little, since the layers above can decode any vector that the memory adds. Look at the
+# slots, and at what happens to other text.
 
 # %% tags=["parameters"]
 folder = "../../reports/reference/anti-collapse"
 
 # %%
-import torch
-
 from kvmem import plots
-from kvmem.diagnosis.metrics import contingency
-from kvmem.studies.run import show
-from kvmem.studies.summary import Summary, targets
+from kvmem.studies.run import say, show
+from kvmem.studies.summary import Summary, in_words, targets
 
 summary = Summary(folder)
 runs, access = summary.runs, summary.tables("access")
+n_facts = access.fact_id.nunique()
 
 # %% [markdown]
 # ## Every seed
 
 # %%
+PANELS = {
+    "slots_used": "slots used",
+    "unrelated": "unrelated questions unchanged",
+    "recall": "taught prompts answered",
+    "paraphrase": "unseen wordings answered",
+    "same_subject": "same-subject questions unchanged",
+    "perplexity_ratio": "perplexity ÷ the bare model's",
+}
 lines = {
-    "slots_used": ("one a fact", access.fact_id.nunique()),
-    "top_weight": ("uniform", 1 / 128),
+    "slots_used": ("one a fact", n_facts),
+    "unrelated": ("target", 0.9),
+    "recall": ("target", 0.97),
     "perplexity_ratio": ("bare model", 1),
 }
-plots.dots(runs, summary.headline, summary.colours, lines)
-means = summary.means(
-    [*summary.headline, "unrelated", "fact_slot_information", "fact_slot_information_shuffled", "collapse_epoch"]
-)
-show(means.T)
-show(summary.findings().to_frame("diagnosis"))
+plots.dots(runs, {name: label for name, label in PANELS.items() if name in runs}, summary.colours, lines)
+further = ["everyday", "near_miss", "address_stability", "top_weight", "fact_slot_information", "collapse_epoch"]
+means = summary.means([*PANELS, *further])
+show(means.rename(columns=in_words))
+show(summary.findings().to_frame("diagnosis (runs)"))
 
 # %% [markdown]
 # ## Which slot each fact reads
 #
-# Each fact's two training wordings at the last probe, for each arm's first seed.
+# At the end of each arm's first seed, for up to 24 facts. A diagonal is a slot a fact, and a column is a collapse.
 
 # %%
-with plots.figure(len(summary.arms), size=(3.8, 2.7)) as panels:
+with plots.figure(len(summary.arms), columns=3, size=(3.6, 3.4)) as panels:
     for axes, arm in zip(panels, summary.arms, strict=True):
-        probe = access[access.arm == arm].query("seed == seed.min()").query("epoch == epoch.max()")
-        counts = contingency(torch.tensor(probe.fact_id.values), torch.tensor(probe.slot.values), 128)
-        plots.heat_map(axes, counts, "fact", "slot", arm)
+        plots.slot_map(axes, access[access.arm == arm].query("seed == seed.min()").query("epoch == epoch.max()"), arm)
 
 # %% [markdown]
 # ## By epoch
-#
-# Recall here is the share of prompts whose answer tokens are each the likeliest.
 
 # %%
-plots.curves(summary.tables("history"), "epoch", ["slots_used", "score_margin", "recall"], summary.colours, lines)
+labels = {"slots_used": "slots used", "score_margin": "top score − second", "recall": "answers that are likeliest"}
+plots.curves(summary.tables("history"), "epoch", labels, summary.colours, {"slots_used": lines["slots_used"]})
 
 # %% [markdown]
-# ## Targets for `addressed`, on every seed
+# ## Targets for `addressed`, on its worst seed
 
 # %%
-own, rows = summary.of("addressed"), []
+own, bad_news = summary.of("addressed"), "Arm addressed was not run."
 if len(own):
-    for name, least in [("recall", 0.97), ("slots_used", 22), ("address_stability", 0.95)]:
-        rows.append((f"{name} at least {least}", f"at least {own[name].min():.3g}", own[name].min() >= least))
+    least = {"recall": 0.97, "slots_used": n_facts, "address_stability": 0.95, "unrelated": 0.9, "everyday": 0.9}
+    if not summary.about["settings"].get("facts"):
+        least["paraphrase"] = 0.65  # set for the shipped facts only
+    rows = [
+        (f"{in_words(name)} at least {bound}", f"{own[name].min():.3g}", own[name].min() >= bound)
+        for name, bound in least.items()
+    ]
     worst = (own.perplexity_ratio - 1).abs().max()
-    rows.append(("perplexity within 1% of the bare model's", f"within {worst:.2%}", worst <= 0.01))
-met = targets(rows)
+    bad_news = targets([*rows, ("perplexity within 1% of the bare model's", f"{worst:.2%}", worst <= 0.01)])
+else:
+    say("Not run.")
 
 # %% [markdown]
 # ## Paired differences
 
 # %%
-summary.differences(
-    [(arm, "recipe") for arm in summary.arms if arm != "recipe"], ["recall", "slots_used", "address_stability"]
-)
+summary.differences([(arm, "recipe") for arm in summary.arms if arm != "recipe"], ["slots_used", "unrelated"])
 
 # %% [markdown]
 # ## Runs
 #
-# The reference runs measure perplexity on WikiText-2 (Merity et al. 2016).
+# A run that you make saves its memory in its folder, as `memory.safetensors`. The reference runs measure perplexity on
+# WikiText-2 (Merity et al. 2016). Their variants use ZsRE (Levy et al. 2017; rephrasings by De Cao et al. 2021;
+# unrelated questions from Kwiatkowski et al. 2019).
 
 # %%
 summary.every_run()
-summary.verdict(
-    *(
-        f"{arm}: recall {row.recall:.2f}, unseen wording {row.paraphrase:.2f}, slots used {row.slots_used:.3g}, "
-        f"perplexity × {row.perplexity_ratio:#.4g}."
-        for arm, row in means.iterrows()
-        if not arm.startswith("no_") or len(means) < 4
-    ),
-    f"addressed meets {met.met.sum()} of {len(met)} targets." if len(met) else "",
-)
+NAMES = {
+    "addressed": "Training the addresses, with a query that reads the whole line,",
+    "addressed_by_token": "Training them with the specified query",
+    "recipe": "The anti-collapse recipe",
+    "baseline": "Training on the answers alone",
+}
+sentences = []
+for arm in [arm for arm in NAMES if summary.has(arm)] or summary.arms:
+    row = means.loc[arm]
+    works = row.slots_used == n_facts and row.top_weight > 0.5
+    sentences.append(
+        f"{NAMES.get(arm, f'Arm {arm}')} {'does' if works else 'does not'}: {n_facts} facts use {row.slots_used:.3g} "
+        f"slots, recall is {row.recall:.2f}, and {1 - row.unrelated:.0%} of unrelated questions change."
+    )
+if summary.has("addressed") and {"paraphrase", "same_subject"} <= set(means):
+    row = means.loc["addressed"]
+    bad_news += (
+        f" Arm addressed answers {row.paraphrase:.0%} of unseen wordings, but also changes {1 - row.same_subject:.0%} "
+        "of other questions on a taught subject."
+    )
+summary.verdict(*sentences, bad_news)

@@ -12,7 +12,7 @@ import math
 
 from kvmem import plots
 from kvmem.studies.run import show
-from kvmem.studies.summary import Summary
+from kvmem.studies.summary import Summary, in_words
 
 summary = Summary(folder)
 runs, uniform = summary.runs, ("uniform", math.log(16))
@@ -21,12 +21,12 @@ runs, uniform = summary.runs, ("uniform", math.log(16))
 # ## The bias changes how keys look, and nothing else
 
 # %%
-plots.dots(
-    runs,
-    ["keys_pair_sim_with_bias_before", "attn_entropy_mean", "slot_diversity"],
-    summary.colours,
-    {"attn_entropy_mean": uniform},
-)
+panels = {
+    "attn_entropy_mean": "attention entropy after training (nats)",
+    "keys_pair_sim_with_bias_before": "cosine between keys, at the start",
+    "slot_diversity": "slot diversity after training",
+}
+plots.dots(runs, panels, summary.colours, {"attn_entropy_mean": uniform})
 shown = [
     "bias_over_content_ratio",
     "keys_pair_sim_with_bias",
@@ -34,7 +34,7 @@ shown = [
     "slot_diversity",
     "attn_entropy_mean",
 ]
-show(summary.means(name + when for name in shown for when in ("_before", "")).T)
+show(summary.means(name + when for name in shown for when in ("_before", "")).rename(columns=in_words).T)
 summary.differences([("bias_off", "bias_on"), ("bias_zeroed", "bias_on")], ["attn_entropy_mean", "slot_diversity"])
 
 # %% [markdown]
@@ -53,8 +53,9 @@ show(effects)
 summary.every_run()
 innocent = runs.weight_change_without_bias.max() < 1e-12
 summary.verdict(
-    f"The key bias is {'innocent' if innocent else 'not innocent'}: it moves no attention weight by more than "
-    f"{runs.weight_change_without_bias.max():.0e}, and entropy is at least "
-    f"{runs.attn_entropy_mean.min():.4f} in every run (uniform: {uniform[1]:.4f}).",
-    f"Centred queries without a bias, scored by cosine, give {effects['entropy (nats)'].iloc[-1]:.2f}.",
+    f"{'No' if innocent else 'It may be'}: a key bias moves no attention weight by more than "
+    f"{runs.weight_change_without_bias.max():.0e}, and entropy is at least {runs.attn_entropy_mean.min():.4f} in every "
+    f"run (uniform: {uniform[1]:.4f}).",
+    f"Tiny scores and alike queries are why: with cosine scores and centred queries, it is "
+    f"{effects['entropy (nats)'].iloc[-1]:.2f}.",
 )

@@ -11,7 +11,7 @@ folder = "../../reports/reference/facts"
 # %%
 from kvmem import plots
 from kvmem.studies.run import say, show
-from kvmem.studies.summary import Summary, targets
+from kvmem.studies.summary import Summary, in_words, targets
 
 summary = Summary(folder)
 further = ["everyday_answered", "paraphrase_wrong", "perplexity_ratio", "seconds_per_fact", "forward_passes", "peak_mb"]
@@ -21,11 +21,10 @@ runs, means = summary.runs, summary.means(["n_facts", *summary.headline, *furthe
 # ## Scores
 
 # %%
-show(means.T)
+show(means.rename(columns=in_words).T)
 if means.n_facts.nunique() > 1:
     say("The slower arms were taught fewer facts, which makes their task easier.")
 if runs.seed.nunique() > 1:
-    plots.dots(runs, summary.headline, summary.colours)
     summary.differences([(arm, "written") for arm in summary.arms if arm != "written"], summary.headline)
 
 # %% [markdown]
@@ -48,7 +47,11 @@ rows = [
     (f"{name} at least {least[name]}", f"{own[name]:.3f}", own[name] >= least[name]) for name in least if name in own
 ]
 rows += [(f"{name} at most {most[name]}", f"{own[name]:.3f}", own[name] <= most[name]) for name in most if name in own]
-met = targets(rows)
+if rows:
+    bad_news = targets(rows)
+else:
+    bad_news = "Arm written was not run."
+    say("Not run.")
 
 # %% [markdown]
 # ## Rewordings against near misses
@@ -81,5 +84,4 @@ if len(kinds := summary.tables("kinds")):
 
 # %%
 summary.every_run()
-missed = [f"{row.target} ({row.measured})" for row in met.itertuples() if not row.met]
-summary.verdict(*runs.drop_duplicates("arm").verdict, f"Missed: {'; '.join(missed)}." if missed else "")
+summary.verdict(*runs.drop_duplicates("arm").verdict, bad_news)

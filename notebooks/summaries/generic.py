@@ -2,14 +2,14 @@
 # # How do the arms compare?
 
 # %% tags=["parameters"]
-folder = "../../reports/reference/cued-world-contexts"
+folder = "../../reports/reference/cued-world/variants/contexts"
 
 # %%
 from pandas.api.types import is_numeric_dtype
 
 from kvmem import plots
 from kvmem.studies.run import say, show
-from kvmem.studies.summary import Summary
+from kvmem.studies.summary import Summary, in_words
 
 summary = Summary(folder)
 runs, metrics, swept = summary.runs, summary.headline, summary.swept
@@ -36,7 +36,8 @@ else:
 # %%
 if metrics:
     means = summary.means(summary.metrics)
-    show(means.T if len(means) < len(means.columns) else means)
+    worded = means.rename(columns=in_words)
+    show(worded.T if len(means) < len(means.columns) else worded)
 
 # %% [markdown]
 # ## Differences from the first arm

@@ -21,13 +21,18 @@ timings["name"] = (timings.work + ", " + timings["size"]).str.removesuffix(", ")
 # ## Every timing
 
 # %%
-with plots.figure(size=(8, 1 + 0.25 * timings.name.nunique())) as (axes,):
-    axes.scatter(timings.ratio / timings.target, timings.name, color=list(timings.arm.map(summary.colours)))
-    axes.axvline(1, color="0.4", linestyle="--", linewidth=1)
-    axes.set(xlabel="time ÷ the target's (left of the line meets it)", xlim=0)
-    axes.invert_yaxis()
+with plots.figure(size=(4.8, 1 + 0.36 * timings.name.nunique())) as (axes,):
+    names = timings.name.str.wrap(26)
+    axes.scatter(timings.ratio / timings.target, names, color=list(timings.arm.map(summary.colours)))
+    plots.reference(axes, "target", 1, upright=True)
+    axes.set(xlabel="time ÷ the target's", xlim=0, ylim=(names.nunique() - 0.5, -0.5))
+    axes.tick_params("y", labelsize=9)
 missed = timings.ratio > timings.target
-show(timings.drop(columns=["arm", "name"]).assign(met=missed.map({False: "pass", True: "FAIL"})), index=False)
+timings["met"] = missed.map({False: "pass", True: "FAIL"})
+show(
+    timings.drop(columns=["arm", "work", "size"]).set_index(["name", "met", "ratio", "target"]).reset_index(),
+    index=False,
+)
 
 # %% [markdown]
 # ## Runs
@@ -35,6 +40,6 @@ show(timings.drop(columns=["arm", "name"]).assign(met=missed.map({False: "pass",
 # %%
 summary.every_run()
 summary.verdict(
-    f"{(~missed).sum()} of {len(timings)} timings meet their targets.",
+    f"{'Not every one' if missed.any() else 'Yes'}: {(~missed).sum()} of {len(timings)} timings meet their targets.",
     *(f"Missed: {row.name}, ratio {row.ratio:.3g} against {row.target:.3g}." for row in timings[missed].itertuples()),
 )

@@ -1,8 +1,8 @@
 # %% [markdown]
 # # When does each write mode write, where, and what?
 #
-# Each mode under the drafted write rule, and under the repaired one. A payload cosine of 1 means that every write
-# stores the same vector.
+# Each mode under the drafted write rule, and under the repaired one. A cosine of 1 between writes means that they
+# all store the same vector.
 
 # %% tags=["parameters"]
 folder = "../../reports/reference/write-paths"
@@ -10,7 +10,7 @@ folder = "../../reports/reference/write-paths"
 # %%
 from kvmem import plots
 from kvmem.studies.run import show
-from kvmem.studies.summary import Summary
+from kvmem.studies.summary import Summary, in_words
 
 summary = Summary(folder)
 rates, writing = summary.means(["writes_per_tick"]).writes_per_tick, summary.runs[summary.runs.n_writes > 0]
@@ -19,14 +19,16 @@ rates, writing = summary.means(["writes_per_tick"]).writes_per_tick, summary.run
 # ## Every seed
 
 # %%
-plots.dots(
-    summary.runs,
-    summary.headline,
-    summary.colours,
-    dict.fromkeys(["slots_written", "slots_written_repaired"], ("all", 16)),
-)
-show(summary.means(summary.headline))
-summary.differences([("sense_only", "train_only"), ("both", "train_only")], summary.headline[1:])
+panels = {
+    "slots_written": "slots written, drafted rule",
+    "slots_written_repaired": "slots written, repaired rule",
+    "payload_cosine": "cosine between writes, drafted rule",
+    "payload_cosine_repaired": "cosine between writes, repaired rule",
+}
+lines = {name: ("all", 16) if name.startswith("slots") else ("all the same", 1) for name in panels}
+plots.dots(summary.runs, panels, summary.colours, lines)
+show(summary.means(summary.headline).rename(columns=in_words))
+summary.differences([("sense_only", "train_only"), ("both", "train_only")], ["slots_written", "slots_written_repaired"])
 
 # %% [markdown]
 # ## Runs

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.utils.env_checker import check_env
+from kvmem.agent.policy import Lives, outcome
 
 import kvmem
-from kvmem.agent.policy import Lives, outcome
 from kvmem.agent.testbed import Trainer, build_agent, cue_reads, held_out_states, measure, random_walk
 from kvmem.agent.worlds import CuedWorld, HazardWorld, make_worlds
 from kvmem.diagnosis.lesions import scrambled

@@ -2,13 +2,13 @@
 
 import pytest
 import torch
+from kvmem.agent.policy import Lives
+from kvmem.memory.regularisers import orthogonality_loss
 
 import kvmem
-from kvmem.agent.policy import Lives
 from kvmem.agent.testbed import SLEEP_EVERY, Trainer, build_agent
 from kvmem.agent.worlds import CuedWorld, make_worlds
 from kvmem.memory.context import FREE_MASS
-from kvmem.memory.regularisers import orthogonality_loss
 
 SMALL = {"predictor_hidden": 16, "predictor_layers": 1, "horizon": 2}
 

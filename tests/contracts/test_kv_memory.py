@@ -2,11 +2,11 @@
 
 import pytest
 import torch
+from kvmem.memory.regularisers import annealed_temperature, utilisation_loss
 from torch.utils.checkpoint import checkpoint
 
 import kvmem
 from kvmem.lm.splicing import choose_layer
-from kvmem.memory.regularisers import annealed_temperature, utilisation_loss
 
 IDS = torch.arange(2, 22).view(2, 10)
 

@@ -4,10 +4,10 @@ import safetensors.torch
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from kvmem.diagnosis.cases import FAULTY, HEALTHY, make_case
 
 import kvmem
 from kvmem.diagnosis import metrics
-from kvmem.diagnosis.cases import FAULTY, HEALTHY, make_case
 from kvmem.diagnosis.inputs import read_tensors
 
 SIZES = {"slots": 16, "width": 32, "reads": 240}

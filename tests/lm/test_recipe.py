@@ -2,10 +2,10 @@
 
 import pytest
 import torch
+from kvmem.memory.regularisers import utilisation_loss
 
 import kvmem
 from kvmem.lm.training import SILENT, MemoryTrainer, Recipe, background, encode
-from kvmem.memory.regularisers import utilisation_loss
 
 ITEMS = [("Who wrote it?", "Ines", 0), ("Name the author of that long book:", "Ines", 0), ("Where?", "Marrow Bay", 1)]
 

@@ -1,10 +1,10 @@
 import pytest
 import torch
+from kvmem.lm.access import access_records, address_stability, prefill_reads
 from torch.nn import functional as F
 
 import kvmem
 from kvmem.lm import hardware
-from kvmem.lm.access import access_records, address_stability, prefill_reads
 from kvmem.lm.lora import train_lora
 from kvmem.lm.scoring import ask, generate, is_right, perplexity
 from kvmem.lm.training import MemoryTrainer, Recipe, answer_loss, background, encode

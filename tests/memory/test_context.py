@@ -2,10 +2,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from kvmem.memory.regularisers import orthogonality_loss, utilisation_loss
 
 import kvmem
 from kvmem.memory.addressing import dot_scores
-from kvmem.memory.regularisers import orthogonality_loss, utilisation_loss
 
 
 @given(st.integers(0, 999), st.integers(2, 16))
