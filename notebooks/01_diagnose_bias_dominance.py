@@ -148,8 +148,7 @@ run.done("train")
 last = stages["after P1"]
 with plots.figure(3, size=(4.6, 2.4)) as (falling, merging, attention):
     falling.plot(curve.episode, curve.loss)
-    falling.set(xlabel="episode", ylabel="prediction loss")
-    plots.log_scale(falling)
+    falling.set(xlabel="episode", ylabel="prediction loss", ylim=0)
     merging.plot(curve.episode, curve.diversity)
     merging.set(xlabel="episode", ylabel="slot diversity", ylim=(0, 1.15))
     plots.reference(merging, "random slots", 1)
@@ -219,8 +218,8 @@ with plots.figure(2, size=(4.6, 2.4)) as (lifted, same):
     for name, (bias, marker) in biases.items():
         lifted.plot(dot_scores(queries[:1], content + bias)[0], marker, label=name)
         same.plot(attention_with(bias)[0], marker, label=name)
-    lifted.set(xlabel="slot", ylabel="score of one query")
-    same.set(xlabel="slot", ylabel="attention weight")
+    lifted.set(xlabel="slot", ylabel="score of one query", xticks=[0, 5, 10, 15])
+    same.set(xlabel="slot", ylabel="attention weight", xticks=[0, 5, 10, 15])
     same.ticklabel_format(useOffset=False)
     lifted.legend()
 say(
@@ -283,6 +282,7 @@ say(
 # %%
 source(kvmem.ContextMemory.observe)
 
+# %%
 centred = repaired_with(key_bias="none", cosine=True, centre=True, tied=True)
 query_cosines = [pair_cosine(each.address(states[:, LATENT:])[0]) for each in (sharp, centred)]
 assert query_cosines[1] < query_cosines[0] - 0.5
@@ -292,7 +292,7 @@ with plots.figure(2, size=(4.6, 2.4)) as (spread, attention):
     for name, each in [("as drafted", sharp), ("centred", centred)]:
         some = each.address(states[::8, LATENT:])[0].detach()
         spread.hist(cosine_scores(some, some).flatten(), 41, range=(-1, 1.01), alpha=0.7, label=name, log=True)
-    spread.set(xlabel="cosine between two states' queries", ylabel="pairs")
+    spread.set(xlabel="cosine between two states' queries", ylabel="pairs", xticks=[-1, -0.5, 0, 0.5, 1])
     plots.log_scale(spread)
     spread.legend(loc="upper left")
     draw_attention(attention, weights_of(centred, states), "attention weight, cosine and centred")

@@ -96,7 +96,7 @@ show(counts)
 # For a state $x$, the draft picks the slot that matches *worst*, on the idea that it is the least needed. It then moves
 # that slot a tenth of the way to the output of a gate:
 #
-# $$j = \arg\min_i\; q \cdot m_i$$
+# $$j = \operatorname{argmin}_i\; q \cdot m_i$$
 #
 # $$m_j \leftarrow 0.9\, m_j + 0.1\, \sigma(W_g\, x + b_g)$$
 
@@ -181,10 +181,11 @@ draw_writes(drafted_log)
 source(kvmem.ContextMemory.read)
 
 
+# %%
 def toy_memory(**changes):
-    """Eight slots for states of two numbers, which we can draw."""
+    """Three slots for states of two numbers, which we can draw."""
     torch.manual_seed(seed)
-    memory = kvmem.ContextMemory(2, num_slots=8, design=replace(kvmem.MemoryDesign(), **changes))
+    memory = kvmem.ContextMemory(2, num_slots=3, design=replace(kvmem.MemoryDesign(), **changes))
     memory.observe(torch.zeros(2))
     return memory
 
@@ -228,6 +229,7 @@ say(f"Three states come back with squared error {errors['tied']:.2g} when tied, 
 source(kvmem.ContextMemory._write_nearest)
 
 
+# %%
 def counts_over_time(memory, states):
     rows = []
     for state in states:
@@ -246,7 +248,7 @@ with plots.figure(size=(4.6, 2.6)) as (axes,):
     axes.set(xlabel="write (three states, one after another)", ylabel="the slot's count")
     plots.log_scale(axes)
     plots.reference(axes, "free below", FREE_MASS)
-    axes.legend(loc="center")
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
 freed_at = 5 + int((masses[5:, 0] < FREE_MASS).nonzero()[0])
 say(f"Each new state takes a slot of its own. The first was written 5 times, and its slot is free by write {freed_at}.")
 
@@ -270,6 +272,7 @@ draw_writes(repaired_log)
 source(kvmem.Agent.run_sws_schema_pass, kvmem.ContextMemory.consolidate)
 
 
+# %%
 def held_states(memory):
     return (memory.memory @ memory.query_proj.weight)[memory.mass[0] >= FREE_MASS]
 

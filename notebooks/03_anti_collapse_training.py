@@ -119,6 +119,21 @@ if not facts:
     items += [(prompt, lesson[fact_id].answer, fact_id) for fact_id, prompt in enumerate(second_wordings)]
 show(pd.DataFrame(items[:3], columns=["prompt", "answer", "fact"]), index=False)
 
+
+# %% tags=["folded"]
+def refuse_what_a_line_cannot_hold(lesson):
+    last_lines = pd.Series([fact.prompt.splitlines()[-1] for fact in lesson])
+    problems = [f"the answer to {fact.prompt!r} has a line break" for fact in lesson if "\n" in fact.answer]
+    problems += [f"several prompts end in the line {line!r}" for line in last_lines[last_lines.duplicated()].unique()]
+    if problems:
+        raise ValueError(
+            f"This memory reads one line at a time, but {'; '.join(problems)}. kvmem.attach has no such limit."
+        )
+
+
+if recipe.whole_line:
+    refuse_what_a_line_cannot_hold(lesson)
+
 # %% [markdown]
 # ## The memory
 #
@@ -237,7 +252,7 @@ with plots.figure(2, size=(4.6, 2.4)) as (left, right):
     left.plot(range(1, 21), schedule, ".-")
     left.set(xlabel="epoch", ylabel="temperature", ylim=0, xticks=[1, 6, 12, 20])
     right.plot(range(1, 21), leader_weights, ".-")
-    right.set(xlabel="epoch", ylabel="weight of a slot that leads by 8", xticks=[1, 6, 12, 20])
+    right.set(xlabel="epoch", ylabel="the leading slot's weight", xticks=[1, 6, 12, 20])
     plots.reference(right, "uniform", 1 / SLOTS)
 say(
     f"A slot that leads by 8 has {leader_weights[0]:.0%} of the weight at first and {leader_weights[-1]:.0%} at the "
@@ -316,8 +331,8 @@ say(
 SILENT = 0
 QUESTIONS = shipped("questions.txt").read_text("utf-8").splitlines()
 HELD_OUT_QUESTIONS = QUESTIONS[::5]
-ORDINARY = shipped("background.txt").read_text("utf-8").splitlines()
-ORDINARY += [question for question in QUESTIONS if question not in HELD_OUT_QUESTIONS]
+PROSE = shipped("background.txt").read_text("utf-8").splitlines()
+ORDINARY = PROSE + [question for question in QUESTIONS if question not in HELD_OUT_QUESTIONS]
 
 ordinary = encode(llm, tokenizer, site, [(line, "", -1) for line in ORDINARY[: run.size(None, 40)]])
 
@@ -349,6 +364,11 @@ def line_summary(llm, tokenizer, examples, shrinkage=0.3):
     return LineSummary(mean, whitening, line_ends(llm, tokenizer))
 
 
+def at_prompt_ends(memory, examples):
+    return torch.stack([read_by(memory, example)[example.first] for example in examples])
+
+
+# %%
 source(LineSummary.forward)
 
 # %% tags=["folded"]
@@ -357,11 +377,6 @@ reworded = [(fact.paraphrase, "", fact_id) for fact_id, fact in enumerate(lesson
 groups = {"other questions": unseen, "rewordings": encode(llm, tokenizer, site, reworded)}
 readers = {"one token": None, "the whole line": line_summary(llm, tokenizer, examples + ordinary)}
 
-
-def at_prompt_ends(memory, examples):
-    return torch.stack([read_by(memory, example)[example.first] for example in examples])
-
-
 nearest = {}
 with plots.figure(2, size=(4.6, 2.6)) as panels:
     for axes, (name, line) in zip(panels, readers.items(), strict=True):
@@ -369,14 +384,11 @@ with plots.figure(2, size=(4.6, 2.6)) as panels:
         for group in filter(groups.get, groups):
             cosines = cosine_scores(at_prompt_ends(trial, groups[group]), at_prompt_ends(trial, examples))
             nearest[name, group] = cosines.amax(-1).cpu()
-            axes.hist(nearest[name, group], 40, range=(0, 1), alpha=0.6, label=group)
+            axes.hist(nearest[name, group].tolist(), 40, range=(0, 1), alpha=0.6, label=group)
         axes.set(title=f"a query from {name}", xlabel="cosine with the nearest taught prompt", ylabel="prompts")
         axes.legend()
-say(
-    "Median cosines: "
-    + "; ".join(f"{group} {cosines.median():.2f} from {name}" for (name, group), cosines in nearest.items())
-    + "."
-)
+medians = [f"{group} {cosines.median():.2f} from {name}" for (name, group), cosines in nearest.items()]
+say(f"A rewording should be near, and another question far. The median cosines are: {'; '.join(medians)}.")
 
 # %% [markdown]
 # ### The address loss
@@ -406,25 +418,33 @@ def address_data(memory, examples, ordinary):
     return wanted, torch.tensor(slots, device=wanted.device), others[~is_taught]
 
 
-def address_loss(memory, wanted, slots, others, recipe, draws=256):
+def mixtures(wanted, slots, others, recipe, draws=256):
+    """Each z, its c, and the slot of the fact that is in it."""
     picks = torch.randint(len(wanted), (draws,))
     other = others[torch.randint(len(others), (draws,))]
     other = unit(other + recipe.noise * torch.randn_like(other))
     closeness = torch.empty(draws, 1, device=other.device).uniform_(-1 / 3, 4 / 3).clamp(0, 1)  # a fifth at each end
     mixed = closeness * wanted[picks] + (1 - closeness**2).sqrt() * other
     mixed[0], closeness[0] = 0, 0  # what is read at a line break
-    targets = torch.where(closeness[:, 0] > recipe.reach, slots[picks], SILENT)
+    return mixed, closeness[:, 0], slots[picks]
+
+
+def address_loss(memory, mixed, closeness, slots, reach):
+    targets = torch.where(closeness > reach, slots, SILENT)
     return F.cross_entropy(dot_scores(*memory.address(mixed)), targets)
 
 
 def train_addresses(memory, examples, ordinary, recipe):
     data = address_data(memory, examples, ordinary)
-    optimiser = torch.optim.AdamW([memory.keys, *memory.query.parameters(), *memory.norm.parameters()], fused=True)
+    addressing = [memory.keys, *memory.query.parameters(), *memory.norm.parameters()]
+    optimiser = torch.optim.AdamW(addressing, fused=True)
     for step in trange(recipe.address_steps, desc="addresses", leave=False):
         optimiser.param_groups[0]["lr"] = 0.01 * min(1, 2 * (1 - step / recipe.address_steps))
-        descend(optimiser, address_loss(memory, *data, recipe))
-    memory.keys.data *= 8  # sharper, since even 1% of a fact's value can change the next word
+        descend(optimiser, address_loss(memory, *mixtures(*data, recipe), recipe.reach))
+    memory.keys.data *= 8  # sharper, since even a little of a fact's value can change the next word
     memory.values.data[SILENT] = 0
+    for parameter in addressing:
+        parameter.requires_grad_(False)
 
 
 def descend(optimiser, loss):
@@ -450,10 +470,9 @@ def begin(llm, tokenizer, examples, ordinary, recipe, rate, slots=SLOTS):
         examples[0].below.shape[1], slots, readout_init_std=recipe.readout_init_std, line=line
     )
     memory.to(llm.device)
-    trained = list(memory.parameters())
     if recipe.address_steps:
         train_addresses(memory, examples, ordinary, recipe)
-        trained = [memory.values, memory.readout.weight, memory.gate]
+    trained = [parameter for parameter in memory.parameters() if parameter.requires_grad]
     return memory, torch.optim.AdamW(trained, lr=rate, fused=True)
 
 
@@ -487,10 +506,16 @@ def probe(memory, examples):
     """The reads as `diagnose` takes them, and a row for each."""
     queries, keys = memory.address(at_prompt_ends(memory, examples))
     scores, labels = dot_scores(queries, keys).cpu(), torch.tensor([example.fact_id for example in examples])
-    access = pd.DataFrame({"fact_id": labels, "slot": scores.argmax(-1), "temperature": memory.temperature})
-    access["paraphrase_id"] = access.groupby("fact_id").cumcount()
-    access["top_score"], access["score_margin"] = scores.amax(-1), margin(scores)
-    access["top_weight"], access["weight_margin"] = scores.softmax(-1).amax(-1), margin(scores.softmax(-1))
+    weights = scores.softmax(-1)
+    columns = {
+        "fact_id": labels,
+        "slot": scores.argmax(-1),
+        "top_score": scores.amax(-1),
+        "score_margin": margin(scores),
+    }
+    columns |= {"top_weight": weights.amax(-1), "weight_margin": margin(weights)}
+    access = pd.DataFrame({name: column.tolist() for name, column in columns.items()})
+    access["paraphrase_id"], access["temperature"] = access.groupby("fact_id").cumcount(), memory.temperature
     return {"queries": queries.cpu(), "keys": keys.cpu(), "values": memory.values.cpu(), "labels": labels}, access
 
 
@@ -504,21 +529,8 @@ def likeliest_share(llm, site, examples):
     return 1 - wrong / len(examples)
 
 
-# %% tags=["folded"]
-def refuse_what_a_line_cannot_hold(lesson):
-    last_lines = pd.Series([fact.prompt.splitlines()[-1] for fact in lesson])
-    problems = [f"the answer to {fact.prompt!r} has a line break" for fact in lesson if "\n" in fact.answer]
-    problems += [f"several prompts end in the line {line!r}" for line in last_lines[last_lines.duplicated()].unique()]
-    if problems:
-        raise ValueError(
-            f"This memory reads one line at a time, but {'; '.join(problems)}. kvmem.attach has no such limit."
-        )
-
-
 # %%
 def train(recipe, last_epoch):
-    if recipe.whole_line:
-        refuse_what_a_line_cannot_hold(lesson)
     random.seed(seed)
     torch.manual_seed(seed)
     memory, optimiser = begin(llm, tokenizer, examples, ordinary, recipe, rate)
@@ -556,6 +568,23 @@ say(
     f"{last_probe.slot.nunique()} of {SLOTS} slots, and the winning slot has {last_probe.top_weight.mean():.0%} of the "
     "weight. A diagonal above would be a slot a fact, and a column is a collapse."
 )
+
+# %% [markdown]
+# Did the address loss do what it was asked? Here are new mixtures, and the slots that they read.
+
+# %% tags=["folded"]
+if recipe.address_steps:
+    torch.manual_seed(seed)
+    mixed, closeness, own_slots = mixtures(*address_data(memory, examples, ordinary), recipe, draws=8000)
+    won = dot_scores(*memory.address(mixed)).argmax(-1)
+    wins = pd.DataFrame({"the fact's slot": (won == own_slots).tolist(), "the silent slot": (won == SILENT).tolist()})
+    wins = wins.groupby((20 * closeness).round().cpu().numpy() / 20).mean()
+    with plots.figure(size=(4.6, 2.6)) as (axes,):
+        wins.plot(ax=axes, marker=".", xlabel="cosine with a taught prompt, c", ylabel="share of reads won")
+        plots.reference(axes, "reach", recipe.reach, upright=True)
+    say(f"The silent slot wins {wins.iloc[0, 1]:.1%} of reads at c = 0, and a fact's own {wins.iloc[-1, 0]:.1%} at 1.")
+else:
+    say(f"Not run: arm {run.arm} has no address loss.")
 
 # %% [markdown]
 # ## Ask
@@ -634,7 +663,7 @@ sentences = [
     f"{'Yes' if has_own_slots else 'No'}: arm {run.arm} puts {len(lesson)} facts in {metrics['slots_used']} of {SLOTS} "
     f"slots, and recalls {metrics['recall']:.0%} of its prompts.",
     f"It changes {1 - metrics['unrelated']:.0%} of unrelated questions, and multiplies perplexity by "
-    f"{perplexity_ratio:.4g}.",
+    f"{perplexity_ratio:.3f}.",
 ]
 if "paraphrase" in metrics:
     sentences.append(f"It answers {metrics['paraphrase']:.0%} of unseen wordings.")
@@ -662,4 +691,5 @@ with spliced(llm, memory, site):
     reply = generate(llm, tokenizer, [question], 32)[0]
     if file:
         kvmem.save_spliced(file, llm)
-say(f"{question} → {reply.partition(chr(10))[0]}")
+first_line = reply.partition("\n")[0]
+say(f"{question} → {first_line}")

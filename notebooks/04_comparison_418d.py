@@ -138,6 +138,27 @@ def loss(agent, tick, p0_episodes=20, orthogonality=0.0):
 
 
 # %% [markdown]
+# Here is the fourth term alone, on 16 slots that have become nearly equal.
+
+# %% tags=["folded"]
+torch.manual_seed(seed)
+slots = (0.01 * (torch.randn(128) + 0.2 * torch.randn(16, 128))).requires_grad_()
+optimiser, spreading = torch.optim.Adam([slots], lr=1e-4), []
+for _ in range(200):
+    spreading.append(slot_diversity(slots))
+    optimiser.zero_grad()
+    orthogonality_loss(slots).backward()
+    optimiser.step()
+with plots.figure(size=(4.6, 2.3)) as (axes,):
+    axes.plot(spreading)
+    axes.set(xlabel="step", ylabel="1 − mean cosine", ylim=(0, 1.15))
+    plots.reference(axes, "random slots", 1)
+say(
+    f"It takes 1 − the mean cosine between slots from {spreading[0]:.2f} to {spreading[-1]:.2f}. It does nothing for "
+    "small scores or alike queries, so attention can stay as uniform as before."
+)
+
+# %% [markdown]
 # Notice what is missing: no term needs the memory. Each head can get by on the state, or on a constant. So the loss
 # will fall whether the memory works or not, and we must look elsewhere for evidence.
 #
@@ -149,6 +170,7 @@ def loss(agent, tick, p0_episodes=20, orthogonality=0.0):
 # %%
 source(Trainer.live)
 
+# %%
 SLEEP_EVERY = 10
 
 
@@ -271,6 +293,7 @@ say(
 # %%
 source(readback_error)
 
+# %%
 with torch.no_grad():
     reads = {"this arm": agent.cue_context(states), "never written": blank.cue_context(states)}
     with scrambled(agent.context_memory):

@@ -185,7 +185,7 @@ show(pd.DataFrame({"asked": wrapped, "explain": [str(demo.explain(prompt)) for p
 # Teaching finds $v$ by gradient descent on the answer's loss, through the frozen layers above, with its length held at
 # $\operatorname{rms}(v) = 3$:
 #
-# $$v = \arg\min_v\; -\sum_t \log P(a_t \mid p,\, a_{1 \ldots t-1};\, v)$$
+# $$v = \operatorname{argmin}_v\; -\sum_t \log P(a_t \mid p,\, a_{1 \ldots t-1};\, v)$$
 #
 # When no slot fires, nothing is added, and the logits are the bare model's to the last bit.
 

@@ -6,9 +6,11 @@ from pathlib import Path
 from urllib.parse import unquote
 
 import jupytext
+import pandas as pd
 import pytest
 
 import kvmem
+from kvmem.files import read_json
 from kvmem.studies.study import BUILT_IN
 
 ROOT = Path(__file__).parents[1]
@@ -27,7 +29,8 @@ def test_each_pair_agrees_and_is_executed(script):
 
 def test_the_wheel_lists_every_notebook():
     wheel = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]["build"]["targets"]["wheel"]
-    names = [script.relative_to(ROOT).as_posix() for script in SCRIPTS]
+    names = [script.relative_to(ROOT).as_posix() for script in SCRIPTS if script.stem != "00_start"]
+    names += ["notebooks/studies.toml", "notebooks/summaries/cued_world.csv"]
     assert wheel["force-include"] == {name: f"kvmem/{name}" for name in names}
 
 
@@ -36,6 +39,26 @@ def test_no_link_is_dead():
         pattern = r'(?:href|src)="(?!data:)([^"#]+)' if page.suffix == ".html" else r"\]\((?!https:)([^)#]+)"
         dead = [link for link in re.findall(pattern, page.read_text()) if not (page.parent / unquote(link)).exists()]
         assert not dead, page
+
+
+def test_links_in_notebooks_lead_somewhere():
+    for path in ROOT.glob("notebooks/**/[!.]*.ipynb"):
+        links = re.findall(r'(?:href=\\"|\]\()([\w./%-]+\.(?:html|ipynb|md))', path.read_text())
+        assert all((path.parent / unquote(link)).exists() for link in links), path
+
+
+def test_every_page_has_its_own_title_and_every_figure_alt_text():
+    texts = [page.read_text() for page in PAGES]
+    assert len({re.search("<title>(.*)</title>", text)[1] for text in texts}) == len(PAGES)
+    assert not any(re.search(r'<img (?!alt="\w)', text) for text in texts)
+
+
+def test_the_readme_recommends_what_418d_does_from_the_reference_behaviour():
+    mode = re.match(r"Recommendation: (\w+)", read_json(ROOT / "reports/reference/418d/study.json")["verdict"])[1]
+    assert f"| Which write mode? | **`{mode}`**" in (ROOT / "README.md").read_text()
+    shipped = pd.read_csv(ROOT / "notebooks/summaries/cued_world.csv")
+    reference = kvmem.load_results(ROOT / "reports/reference/cued-world").merge(shipped[["arm", "seed"]])
+    assert list(reference.harm_per_tick) == pytest.approx(list(shipped.harm_per_tick))
 
 
 def test_reports_hold_no_local_paths_warnings_or_progress_bars():

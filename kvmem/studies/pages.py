@@ -6,6 +6,7 @@ import io
 import itertools
 import re
 import threading
+import uuid
 from collections.abc import Iterator
 from functools import cache
 from html import escape
@@ -24,11 +25,10 @@ STYLE = """
 body { font: 16px/1.55 system-ui, sans-serif; color: #1c2128; max-width: 66rem; margin: 2rem auto; padding: 0 1rem }
 p, li { max-width: 50rem; overflow-wrap: break-word } a { color: #0b5cad }
 h1 { line-height: 1.2 } h2 { margin-top: 2.2rem }
-img { max-width: 100%; height: auto; vertical-align: top } .panels { margin: .8rem 0 }
+img { max-width: 100%; height: auto; vertical-align: top } .panels img { margin: .5rem 0 }
 pre { font-size: 13px; overflow-x: auto; margin: .5rem 0 } code { font-size: 90% }
 .output_text pre { white-space: pre-wrap; overflow-wrap: anywhere }
-.input_area, .output_html .highlight { background: #f6f8fa; border-radius: 6px; padding: .1rem .8rem; margin: .7rem 0 }
-.output_html .highlight { background: #f4f1ea !important }
+.input_area { background: #f6f8fa; border-radius: 6px; padding: .1rem .8rem; margin: .7rem 0 }
 .prompt { display: none } .output_area, .rendered_html { overflow-x: auto }
 math[display=block] { margin: .8rem 0 } summary { color: #57606a; font-size: 14px; cursor: pointer }
 table { border-collapse: collapse; font-size: 14px; margin: .8rem 0; border: 0 }
@@ -41,6 +41,7 @@ th, td { border: 0; border-bottom: 1px solid #d8dee4; padding: .25rem .6rem; tex
 }
 """
 FOLDED = {"study", "parameters", "injected-parameters", "folded"}  # tags of cells whose code opens on request
+OPEN_FOLD, CLOSE_FOLD = uuid.uuid4().hex, uuid.uuid4().hex  # stand-ins, since the exporter escapes raw cells
 _rendering = threading.Lock()  # the exporter keeps state
 
 
@@ -140,9 +141,9 @@ def _folding(cells: list[NotebookNode]) -> Iterator[NotebookNode]:
         if not folded:
             yield from together
             continue
-        yield new_raw_cell("<details><summary>Show code</summary>")
+        yield new_raw_cell(OPEN_FOLD)
         yield from (new_code_cell(cell.source) for cell in together)
-        yield new_raw_cell("</details>")
+        yield new_raw_cell(CLOSE_FOLD)
         outputs = [output for cell in together for output in cell.outputs]
         yield new_code_cell(outputs=outputs, metadata={"transient": {"remove_source": True}})
 
@@ -155,6 +156,8 @@ def render(notebook: NotebookNode, title: str, up: str, error: str = "", code: b
     for cell in cells:
         if cell.cell_type == "code":
             cell.outputs = [_reflowing(output, section) for output in cell.outputs if _is_shown(output, bool(error))]
+            if re.fullmatch(r"source\(.*\)", cell.source):  # its output is the code to read
+                cell.metadata["transient"] = {"remove_source": True}
         elif headings := re.findall(r"^#+ (.+)", cell.source, re.MULTILINE):
             section = headings[-1]
     if banner:
@@ -164,4 +167,5 @@ def render(notebook: NotebookNode, title: str, up: str, error: str = "", code: b
     notebook.metadata.pop("widgets", None)
     with _rendering:
         body = _exporter(code).from_notebook_node(notebook)[0]
+    body = body.replace(OPEN_FOLD, "<details><summary>Show code</summary>").replace(CLOSE_FOLD, "</details>")
     return page(title, f'<nav><a href="{up}">↑ up</a> · {escape(title)}</nav>\n{body}')

@@ -56,9 +56,15 @@ def show(table: Any, index: bool = True, escaped: bool = False) -> None:
 
 def source(*parts: Any) -> None:
     """Show the code of functions in the package, so that a notebook explains what really runs and never a copy."""
-    from IPython.display import Code, display
+    from IPython.display import display
+    from pygments import formatters, highlight, lexers
 
-    display(Code("\n".join(textwrap.dedent(inspect.getsource(part)) for part in parts), language="python"))
+    code = "\n".join(textwrap.dedent(inspect.getsource(part)) for part in parts)
+    formatter = formatters.HtmlFormatter(noclasses=True, nobackground=True, prestyles="background: none; margin: 0")
+    homes = ", ".join(dict.fromkeys(part.__module__ for part in parts))
+    page = f"<small>From the package: {homes}</small>{highlight(code, lexers.PythonLexer(), formatter)}"
+    box = "background: #f4f1ea; color: #1c2128; border-radius: 6px; padding: .5em .8em; margin: .7em 0"
+    display({"text/html": f'<div style="{box}">{page}</div>', "text/plain": code}, raw=True)
 
 
 class Run:

@@ -1,18 +1,18 @@
 import copy
-from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from gymnasium.utils.env_checker import check_env
-from kvmem.agent.policy import Lives, outcome
 
 import kvmem
 from kvmem.agent.testbed import Trainer, build_agent, cue_reads, held_out_states, measure, random_walk
 from kvmem.agent.worlds import CuedWorld, HazardWorld, make_worlds
 from kvmem.diagnosis.lesions import scrambled
-from kvmem.studies.study import built_in
+from kvmem.studies.borrowing import definitions
 
+comparison, behaviour = definitions("418d"), definitions("cued-world")
 SMALL = {"predictor_hidden": 16, "predictor_layers": 1, "horizon": 2}
 
 
@@ -37,19 +37,20 @@ def test_the_cued_world_hides_its_meanings_and_draws_them_anew():
     assert len(meanings) > 10
 
 
-@pytest.mark.parametrize(("arm", "settings"), built_in("418d").declared["ARMS"].items())
+@pytest.mark.parametrize(("arm", "settings"), comparison.ARMS.items())
 def test_every_arm_trains_repeatably_and_probing_leaves_it_alone(arm, settings):
-    design = replace(kvmem.DRAFTED if settings.get("drafted") else kvmem.MemoryDesign(), **settings.get("change", {}))
+    settings = comparison.Arm(**settings)
+    loss = partial(comparison.loss, p0_episodes=1, orthogonality=settings.orthogonality)
     results = []
     for probing in (False, True):
         worlds = make_worlds()
-        agent = build_agent(worlds[0], 3, design=design, sd016_writepath_mode=settings["mode"], **SMALL)
-        trainer = Trainer(agent, worlds, 3, 1, settings.get("orthogonality", 0))
-        trainer.train(until=1)
+        agent = build_agent(worlds[0], 3, design=settings.design, sd016_writepath_mode=settings.mode, **SMALL)
+        trainer = Trainer(agent, loss, 3)
+        comparison.live_until(trainer, worlds, 1)
         if probing:
             measure(agent, held_out_states(agent, worlds, 3, 64))
         with kvmem.watch(agent.context_memory, every=5 * probing):
-            trainer.train(until=3)
+            comparison.live_until(trainer, worlds, 3)
         results.append(measure(agent, held_out_states(agent, worlds, 3, 64)))
     assert results[0] == results[1] and np.isfinite(list(results[0].values())).all()
 
@@ -57,12 +58,14 @@ def test_every_arm_trains_repeatably_and_probing_leaves_it_alone(arm, settings):
 @pytest.mark.parametrize("tied", [True, False])
 def test_the_predictors_learning_reaches_the_memory_only_when_untied(tied):
     worlds, design = make_worlds(), kvmem.MemoryDesign(tied=tied)
-    learning = Trainer(build_agent(worlds[0], 0, design=design, sd016_writepath_mode="both", **SMALL), worlds, 0, 1)
+    agent = build_agent(worlds[0], 0, design=design, sd016_writepath_mode="both", **SMALL)
+    learning = Trainer(agent, partial(comparison.loss, p0_episodes=1), 0)
     frozen = copy.deepcopy(learning)
     frozen.agent.predictor.requires_grad_(False)
     results = []
     for trainer in (learning, frozen):
-        trainer.train(until=3, sleep=True)
+        trainer.agent.run_sws_schema_pass()
+        comparison.live_until(trainer, worlds, 3)
         results.append(measure(trainer.agent, held_out_states(trainer.agent, worlds, 0, 64)))
     assert (results[0] == results[1]) == tied
 
@@ -77,7 +80,7 @@ def test_the_first_state_gives_the_encoder_no_huge_gradient():
 def test_the_agent_takes_other_environments(env):
     worlds = make_worlds(env)
     agent = build_agent(worlds[0], 0, sd016_writepath_mode="sense_only", **SMALL)
-    Trainer(agent, worlds, 0).train(until=4)
+    comparison.live_until(Trainer(agent, comparison.loss, 0), worlds, 4)
     assert measure(agent, held_out_states(agent, worlds, 0, 256))["slots_used"] > 2
 
 
@@ -92,19 +95,18 @@ def test_the_drafted_design_is_diagnosed_and_the_repaired_one_is_healthy():
         worlds = make_worlds()
         agent = build_agent(worlds[0], 5, design=design, sd016_writepath_mode="sense_only", **SMALL)
         with kvmem.watch(agent.context_memory) as watcher:
-            Trainer(agent, worlds, 5).train(until=12)
+            comparison.live_until(Trainer(agent, comparison.loss, 5), worlds, 12)
         watcher.check(0, **cue_reads(agent, held_out_states(agent, worlds, 5, 256)))
         codes[name] = watcher.report().codes
     assert {"constant_payload", "constant_queries"} <= set(codes["drafted"]) and not codes["repaired"]
 
 
 def test_a_learnt_policy_avoids_harm_through_the_read_alone():
-    agent = build_agent(CuedWorld(), 7, sd016_writepath_mode="sense_only", lives=32, memory_dim=64, **SMALL)
-    lives = Lives(agent, CuedWorld, 7)
-    lives.train(10, rate=0.003, chunk=4)
-    intact = outcome(lives.evaluate(0))
-    with scrambled(agent.context_memory):
-        lesioned = outcome(lives.evaluate(0))
+    lives = behaviour.build(behaviour.Arm("sense_only"), 7)
+    behaviour.train(lives, 10, rate=0.003, chunk=4)
+    intact = behaviour.outcome(behaviour.evaluate(lives, 0))
+    with scrambled(lives.agent.context_memory):
+        lesioned = behaviour.outcome(behaviour.evaluate(lives, 0))
     assert intact["harm_per_tick"] < lesioned["harm_per_tick"] / 2
     assert intact["reward_per_tick"] > lesioned["reward_per_tick"]
 

@@ -1,21 +1,25 @@
 """Each loss, schedule and repair of the agent takes effect where it is wired in."""
 
+from functools import partial
+
 import pytest
 import torch
-from kvmem.agent.policy import Lives
-from kvmem.memory.regularisers import orthogonality_loss
 
 import kvmem
-from kvmem.agent.testbed import SLEEP_EVERY, Trainer, build_agent
+from kvmem.agent.testbed import Trainer, build_agent
 from kvmem.agent.worlds import CuedWorld, make_worlds
 from kvmem.memory.context import FREE_MASS
+from kvmem.studies.borrowing import definitions
 
 SMALL = {"predictor_hidden": 16, "predictor_layers": 1, "horizon": 2}
 
 
-def trainer_for(design=kvmem.DRAFTED, **settings):
-    worlds = make_worlds()
-    return Trainer(build_agent(worlds[0], 0, design=design, **SMALL), worlds, 0, **settings)
+comparison, behaviour = definitions("418d"), definitions("cued-world")
+
+
+def trainer_for(**settings):
+    agent = build_agent(make_worlds()[0], 0, design=kvmem.DRAFTED, **SMALL)
+    return Trainer(agent, partial(comparison.loss, **settings), 0)
 
 
 def test_each_loss_trains_its_own_head_from_its_own_phase():
@@ -25,9 +29,9 @@ def test_each_loss_trains_its_own_head_from_its_own_phase():
     def trained():
         return [name for name, head in heads.items() if any(p.grad is not None for p in head.parameters())]
 
-    trainer.train(until=1)
+    trainer.live(make_worlds()[0])
     assert trained() == ["predictor", "cue_terrain_proj"]
-    trainer.train(until=2)
+    trainer.live(make_worlds()[0])
     assert trained() == list(heads)
 
 
@@ -35,26 +39,30 @@ def test_the_orthogonality_loss_pushes_slots_apart():
     overlaps = []
     for weight in (0, 1):
         trainer = trainer_for(orthogonality=weight)
-        trainer.train(until=2)
-        overlaps.append(orthogonality_loss(trainer.agent.context_memory.memory))
+        comparison.live_until(trainer, make_worlds(), 2)
+        overlaps.append(comparison.orthogonality_loss(trainer.agent.context_memory.memory))
     assert overlaps[1] < overlaps[0] / 2
 
 
-@pytest.mark.parametrize("sleep", [False, True])
-def test_the_testbed_sleeps_on_schedule_and_only_when_asked(sleep):
-    trainer = trainer_for()
-    trainer.episodes = SLEEP_EVERY - 2
-    trainer.train(until=SLEEP_EVERY - 1, sleep=sleep)
-    assert not trainer.agent.n_sleep_writes
-    trainer.train(until=SLEEP_EVERY + 1, sleep=sleep)
-    assert trainer.agent.n_sleep_writes == (8 if sleep else 0)
+@pytest.mark.parametrize("sleeps", [False, True])
+def test_the_testbed_changes_world_and_sleeps_on_schedule_and_only_when_asked(sleeps):
+    trainer, worlds = trainer_for(), make_worlds()
+    trainer.episodes = comparison.SLEEP_EVERY - 2
+    comparison.live_until(trainer, worlds, comparison.SLEEP_EVERY - 1, sleeps)
+    assert not trainer.agent.n_sleep_writes and [world._np_random is not None for world in worlds] == [False, True]
+    comparison.live_until(trainer, worlds, comparison.SLEEP_EVERY + 1, sleeps)
+    assert trainer.agent.n_sleep_writes == (8 if sleeps else 0) and worlds[0]._np_random is not None
 
 
-@pytest.mark.parametrize("sleep_every", [0, 20])
-def test_a_life_sleeps_on_schedule_and_only_when_asked(sleep_every):
-    agent = build_agent(CuedWorld(), 0, lives=2, **SMALL)
-    ticks = len(Lives(agent, CuedWorld, 0, sleep_every).evaluate(0))
-    assert agent.n_sleep_writes == (8 * (ticks // sleep_every) if sleep_every else 0)
+@pytest.mark.parametrize(("arm", "settings"), behaviour.ARMS.items())
+def test_a_life_writes_and_sleeps_as_its_arm_says(arm, settings):
+    settings = behaviour.Arm(**settings)
+    lives = behaviour.build(settings, 0, lives=2)
+    ticks, agent = len(behaviour.evaluate(lives, 0)), lives.agent
+    assert agent.n_sleep_writes == (8 * (ticks // settings.sleep_every) if settings.sleep_every else 0)
+    assert round(agent.n_writes / ticks) == {"off": 0, "both": 2}.get(settings.mode, 1)
+    assert agent.context_memory.design.consolidate == (arm != "crowded_replay")
+    assert agent.context_memory.num_slots == (6 if arm.startswith("crowded") else 16)
 
 
 @pytest.mark.parametrize("consolidate", [False, True])

@@ -11,6 +11,7 @@ from kvmem.agent.agent import WRITE_MODES
 from kvmem.agent.testbed import Trainer, build_agent, random_walk
 from kvmem.agent.worlds import make_worlds
 from kvmem.diagnosis.metrics import entropy, pair_cosine
+from kvmem.studies.borrowing import definitions
 
 DESIGNS = pytest.mark.parametrize("design", [kvmem.DRAFTED, kvmem.MemoryDesign()], ids=["drafted", "repaired"])
 
@@ -76,11 +77,11 @@ def test_each_hook_writes_only_in_its_modes_and_only_awake(mode, offline, design
 def test_b1_writes_after_the_prediction_and_before_the_optimiser_step():
     worlds, events = make_worlds(), []
     agent = build_agent(worlds[0], 0, sd016_writepath_mode="train_only")
-    trainer = Trainer(agent, worlds, 0)
+    trainer = Trainer(agent, definitions("418d").loss, 0)
     agent.predictor.register_forward_hook(lambda *_: events.append("predict"))
     agent.context_memory.on_write.register_forward_hook(lambda *_: events.append("write"))
     trainer.optimiser.register_step_pre_hook(lambda *_: events.append("step"))
-    trainer.train(until=1)
+    trainer.live(worlds[0])
     assert events[1:] == ["predict", "write", "step"] * (trainer.ticks - 1)
 
 

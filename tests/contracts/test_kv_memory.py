@@ -2,12 +2,13 @@
 
 import pytest
 import torch
-from kvmem.memory.regularisers import annealed_temperature, utilisation_loss
 from torch.utils.checkpoint import checkpoint
 
 import kvmem
 from kvmem.lm.splicing import choose_layer
+from kvmem.studies.borrowing import definitions
 
+notebook = definitions("anti-collapse")
 IDS = torch.arange(2, 22).view(2, 10)
 
 
@@ -55,7 +56,7 @@ def test_the_utilisation_loss_trains_the_address_and_nothing_else(model, reentra
     forward(embedded) if reentrant is None else checkpoint(forward, embedded, use_reentrant=reentrant)
     assert captured[0].requires_grad == (reentrant is not True)  # the trap
     torch.testing.assert_close(memory.usage_probs(), captured[0])
-    utilisation_loss(memory.usage_probs()).backward()
+    notebook.utilisation_loss(memory.usage_probs()).backward()
     reached = {
         name for name, parameter in memory.named_parameters() if parameter.grad is not None and parameter.grad.any()
     }
@@ -63,4 +64,5 @@ def test_the_utilisation_loss_trains_the_address_and_nothing_else(model, reentra
 
 
 def test_temperature_falls_to_one_and_stays():
-    assert [annealed_temperature(epoch, 4, 4) for epoch in range(1, 7)] == pytest.approx([4, 3, 2, 1, 1, 1])
+    recipe = notebook.Recipe(start_temperature=4, anneal_epochs=4)
+    assert [notebook.temperature_at(epoch, recipe) for epoch in range(1, 7)] == pytest.approx([4, 3, 2, 1, 1, 1])

@@ -4,12 +4,14 @@ import safetensors.torch
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from kvmem.diagnosis.cases import FAULTY, HEALTHY, make_case
 
 import kvmem
 from kvmem.diagnosis import metrics
 from kvmem.diagnosis.inputs import read_tensors
+from kvmem.studies.borrowing import definitions
 
+notebook = definitions("diagnose")
+FAULTY, HEALTHY, make_case = notebook.FAULTY, notebook.HEALTHY, notebook.make_case
 SIZES = {"slots": 16, "width": 32, "reads": 240}
 
 

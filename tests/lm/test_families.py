@@ -9,7 +9,8 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 import kvmem
 from kvmem.lm.packing import pack_limit
 from kvmem.lm.scoring import ask
-from kvmem.lm.training import answer_loss, encode
+from kvmem.lm.training import encode
+from kvmem.studies.borrowing import definitions
 
 PACKED = [
     "llama",
@@ -59,7 +60,9 @@ def test_training_has_the_plain_models_gradients(model, tokenizer, request):
     layer = kvmem.splice(model, memory, 1)
     assert (pack_limit(model, layer) > 100) == (request.node.callspec.params["model"] in PACKED)
     examples = encode(model, tokenizer, layer, [(*fact, 0) for fact in FACTS.items()])
-    ours = torch.autograd.grad(answer_loss(model, layer, examples), list(memory.parameters()))
+    ours = torch.autograd.grad(
+        definitions("anti-collapse").answer_loss(model, layer, examples), list(memory.parameters())
+    )
     tokens = sum(len(example.ids) - 1 - example.first for example in examples)
     for example in examples:
         ids = torch.tensor(example.ids)

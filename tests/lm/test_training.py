@@ -1,15 +1,15 @@
 import pytest
 import torch
-from kvmem.lm.access import access_records, address_stability, prefill_reads
 from torch.nn import functional as F
 
 import kvmem
 from kvmem.lm import hardware
 from kvmem.lm.lora import train_lora
 from kvmem.lm.scoring import ask, generate, is_right, perplexity
-from kvmem.lm.training import MemoryTrainer, Recipe, answer_loss, background, encode
-from kvmem.studies.study import built_in
+from kvmem.lm.training import encode
+from kvmem.studies.borrowing import definitions
 
+notebook = definitions("anti-collapse")
 ITEMS = [("Who wrote it?", "Ines", 0), ("Name its author:", "Ines", 0), ("Where is it held.", "Marrow Bay", 1)]
 
 
@@ -18,7 +18,7 @@ def test_cached_activations_give_the_checkpointed_whole_models_gradients(model, 
     memory = kvmem.ExplicitKVMemory(128, readout_init_std=0.05)
     layer = kvmem.splice(model, memory, 1)
     examples = encode(model, tokenizer, layer, ITEMS)
-    ours = torch.autograd.grad(answer_loss(model, layer, examples), list(memory.parameters()))
+    ours = torch.autograd.grad(notebook.answer_loss(model, layer, examples), list(memory.parameters()))
     model.activation_checkpointing_enable({"use_reentrant": reentrant})
     for module in model.modules():  # checkpointing needs training mode, and the comparison needs no dropout
         module.training = hasattr(module, "gradient_checkpointing")
@@ -32,29 +32,15 @@ def test_cached_activations_give_the_checkpointed_whole_models_gradients(model, 
         torch.testing.assert_close(gradient, parameter.grad, rtol=1e-3, atol=1e-3 * gradient.abs().max().item())
 
 
-@pytest.mark.parametrize(("arm", "settings"), built_in("anti-collapse").declared["ARMS"].items())
-def test_every_arm_learns_without_touching_the_model(tiny, tokenizer, arm, settings):
-    model, recipe = tiny[0](), Recipe(**settings)
-    weights = [parameter.clone() for parameter in model.parameters()]
-    memory = kvmem.ExplicitKVMemory(128, readout_init_std=recipe.readout_init_std)
-    layer = kvmem.splice(model, memory, 1)
-    examples = encode(model, tokenizer, layer, ITEMS)
-    trainer = MemoryTrainer(model, layer, examples, recipe, 0, background(model, tokenizer, layer)[:2])
-    losses = [trainer.epoch() for _ in range(15)]
-    assert losses[-1] < 0.8 * losses[0] and memory.temperature == 1
-    assert all(map(torch.equal, weights, model.parameters()))
-    records = access_records(prefill_reads(memory, examples))
-    assert [(record["fact_id"], record["paraphrase_id"]) for record in records] == [(0, 0), (0, 1), (1, 0)]
-    if arm == "addressed":
-        assert [record["slot"] for record in records] == [1, 1, 2] and not memory.values[0].any()
-
-
-def test_access_records_measure_margins_before_and_after_the_softmax():
-    reads = {"queries": torch.tensor([[30.0], [-3.0]]), "keys": torch.tensor([[1.0], [0.5], [-1.0]])}
-    first, second = records = access_records(reads | {"labels": torch.tensor([0, 0])})
-    assert (first["slot"], first["top_score"], first["score_margin"], first["temperature"]) == (0, 30, 15, 1)
-    assert first["top_weight"] > first["weight_margin"] > 0.99 and second["slot"] == 2
-    assert address_stability(records) == 0
+def test_a_probe_measures_margins_before_and_after_the_softmax(tiny, tokenizer):
+    memory, examples = kvmem.ExplicitKVMemory(128, 3, key_dim=1), encode(tiny[0](), tokenizer, 1, ITEMS)
+    memory.query.weight.data[:], memory.query.bias.data[:] = 0, 30
+    memory.keys.data = torch.tensor([[1.0], [0.5], [-1.0]])
+    _, access = notebook.probe(memory, examples)
+    assert access[["fact_id", "paraphrase_id"]].values.tolist() == [[0, 0], [0, 1], [1, 0]]
+    first = access.iloc[0]
+    assert (first.slot, first.top_score, first.score_margin, first.temperature) == (0, 30, 15, 1)
+    assert first.top_weight > first.weight_margin > 0.99
 
 
 def test_the_lora_baseline_learns(tiny, tokenizer):

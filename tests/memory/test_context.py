@@ -2,10 +2,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from kvmem.memory.regularisers import orthogonality_loss, utilisation_loss
 
 import kvmem
 from kvmem.memory.addressing import dot_scores
+from kvmem.studies.borrowing import definitions
 
 
 @given(st.integers(0, 999), st.integers(2, 16))
@@ -71,6 +71,8 @@ def test_a_bad_state_is_refused_and_nothing_is_written(state):
 
 
 def test_regularisers_are_zero_when_spread_out_and_large_when_collapsed():
+    orthogonality_loss = definitions("418d").orthogonality_loss
+    utilisation_loss = definitions("anti-collapse").utilisation_loss
     assert utilisation_loss(torch.eye(4)) == 0 and orthogonality_loss(torch.eye(4)) == 0
     assert utilisation_loss(torch.eye(4)[[0, 0]]).item() == pytest.approx(torch.tensor(4.0).log().item())
     assert orthogonality_loss(torch.ones(4, 3)).item() == pytest.approx(1)

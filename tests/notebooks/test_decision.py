@@ -3,9 +3,11 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from kvmem.studies.decision import criteria, recommend
+from kvmem.studies.borrowing import definitions
 from kvmem.studies.statistics import paired
+from kvmem.studies.study import NOTEBOOKS
 
+summary = definitions(NOTEBOOKS / "summaries" / "418d.py")
 MODES = {"A0": "off", "A1": "train_only", "A2": "sense_only", "A3": "both"}
 GOOD = {"attn_entropy_mean": 1.0, "slot_diversity": 0.8, "action_class_entropy_delta": 0.2}
 UNIFORM = {"attn_entropy_mean": 2.77}
@@ -33,17 +35,43 @@ def runs(seeds=6, **changes):
         ({"A0": UNIFORM, "A2": {"action_class_entropy_delta": -0.6}}, "sense_only"),
         (dict.fromkeys(MODES, UNIFORM), None),
         (dict.fromkeys(MODES, {"slot_diversity": 0.4}), None),
-        (dict.fromkeys(MODES, {"action_class_entropy_delta": 0}), None),
+        (dict.fromkeys(MODES, {"action_class_entropy_delta": 0}), "off"),  # sleep is asked only of writing arms
     ],
 )
 def test_the_decision_rule(changes, mode):
-    assert recommend(runs(**changes), MODES)[0] == mode
+    assert summary.specified_rule(runs(**changes), MODES) == mode
 
 
 def test_entropy_must_pass_in_two_seeds_of_three():
     table = runs(3)
     table.loc[[3, 6, 7], "attn_entropy_mean"] = 2.7
-    assert criteria(table, MODES).iloc[:, 0].tolist() == [True, True, False, True]
+    assert [met["entropy"] for met in summary.criteria(table, MODES).values()] == [True, True, False, True]
+
+
+@pytest.mark.parametrize(("seeds", "met"), [(6, False), (2, None)])
+def test_a_large_but_noisy_effect_of_sleep_does_not_pass(seeds, met):
+    table = runs(seeds)
+    table["action_class_entropy_delta"] = 0.1 + 0.5 * (-1) ** table.seed
+    assert summary.criteria(table, MODES)["A2"]["sleep"] is met
+
+
+@pytest.mark.parametrize(
+    ("errors", "harms", "mode"),
+    [
+        ([0.9, 0.4, 0.4, 0.4], [0.2, 0.05, 0.01, 0.01], "sense_only"),
+        ([0.9, 0.4, 0.4, 0.4], [0.2, 0.01, 0.01, 0.01], "train_only"),
+        ([0.9, 0.4, 0.9, 0.4], [0.2, 0.05, 0.01, 0.02], "both"),
+        ([1.5, 1.0, 1.0, 1.0], [0.2, 0.05, 0.01, 0.01], None),
+    ],
+)
+def test_the_recommendation_follows_read_back_and_harm(errors, harms, mode):
+    changes = {
+        arm: {"readback_error": error, "harm_per_tick": harm}
+        for arm, error, harm in zip(MODES, errors, harms, strict=True)
+    }
+    table = runs(**changes).assign(readback_error_scrambled=1.0)
+    own, behaviour = table.assign(arm=table.arm.str.replace("A", "R")), table.replace({"arm": MODES})
+    assert summary.recommend(summary.working_modes(own), behaviour) == mode
 
 
 def test_intervals_are_paired_and_admit_too_few_seeds():
