@@ -85,6 +85,8 @@ run = kvmem.Run(globals())
 # %%
 @dataclass(frozen=True)
 class Recipe:
+    rate: float = 0.01
+    epochs: int = 30
     readout_init_std: float = 0.0
     start_temperature: float = 1.0
     anneal_epochs: int = 12
@@ -96,7 +98,7 @@ class Recipe:
 
 
 SLOTS, BATCH = 128, 8
-recipe = Recipe(**run.settings)
+recipe = Recipe(**{"rate": rate, "epochs": run.size(epochs, 2)} | run.settings)
 recipe
 
 # %% [markdown]
@@ -459,11 +461,12 @@ def descend(optimiser, loss):
 # ## The loop
 #
 # Here it all comes together. Addresses that were trained on purpose are kept from the answer loss, since that is what
-# collapses them; it then trains only what the slots hold.
+# collapses them; it then trains only what the slots hold. One vector must then carry a whole answer, which takes a
+# higher rate at first and a lower one at the end.
 
 
 # %%
-def begin(llm, tokenizer, examples, ordinary, recipe, rate, slots=SLOTS):
+def begin(llm, tokenizer, examples, ordinary, recipe, slots=SLOTS):
     """A new memory, with its addresses trained if the recipe says so, and the optimiser for the answers."""
     line = line_summary(llm, tokenizer, examples + ordinary) if recipe.whole_line else None
     memory = kvmem.ExplicitKVMemory(
@@ -473,12 +476,20 @@ def begin(llm, tokenizer, examples, ordinary, recipe, rate, slots=SLOTS):
     if recipe.address_steps:
         train_addresses(memory, examples, ordinary, recipe)
     trained = [parameter for parameter in memory.parameters() if parameter.requires_grad]
-    return memory, torch.optim.AdamW(trained, lr=rate, fused=True)
+    return memory, torch.optim.AdamW(trained, fused=True)
+
+
+def rate_at(epoch, recipe):
+    if not recipe.address_steps:
+        return recipe.rate
+    left = 1 - (epoch - 1) / recipe.epochs
+    return 2 * recipe.rate * min(1, 2 * left)
 
 
 def train_epoch(llm, site, memory, optimiser, examples, recipe, epoch):
     """One pass over the examples, with the memory spliced in. Returns the mean answer loss."""
     memory.temperature = temperature_at(epoch, recipe)
+    optimiser.param_groups[0]["lr"] = rate_at(epoch, recipe)
     order, losses = random.sample(examples, len(examples)), []
     for first in range(0, len(order), BATCH):
         batch = order[first : first + BATCH]
@@ -530,18 +541,18 @@ def likeliest_share(llm, site, examples):
 
 
 # %%
-def train(recipe, last_epoch):
+def train(recipe):
     random.seed(seed)
     torch.manual_seed(seed)
-    memory, optimiser = begin(llm, tokenizer, examples, ordinary, recipe, rate)
+    memory, optimiser = begin(llm, tokenizer, examples, ordinary, recipe)
     history, accesses, seconds = [], [], 0.0
     watcher = kvmem.watch(memory, every=0, stop_on_collapse=stop_on_collapse, patience=4)
     with spliced(llm, memory, site), watcher:
-        for epoch in trange(1, last_epoch + 1, desc="answers", leave=False):
+        for epoch in trange(1, recipe.epochs + 1, desc="answers", leave=False):
             started = time.perf_counter()
             loss = train_epoch(llm, site, memory, optimiser, examples, recipe, epoch)
             seconds += time.perf_counter() - started
-            if epoch in (1, 2, 3, 4, 6, 8, 12, 16, 20, 25, 30, last_epoch):
+            if epoch in (1, 2, 3, 4, 6, 8, 12, 16, 20, 25, 30, recipe.epochs):
                 reads, access = probe(memory, examples)
                 accesses.append(access.assign(epoch=epoch))
                 history.append({"epoch": epoch, "loss": loss, "recall": likeliest_share(llm, site, examples)})
@@ -550,7 +561,7 @@ def train(recipe, last_epoch):
     return memory, watcher, history, pd.concat(accesses), seconds / epoch
 
 
-memory, watcher, history, access, seconds_per_epoch = train(recipe, run.size(epochs, 2))
+memory, watcher, history, access, seconds_per_epoch = train(recipe)
 run.done("train")
 
 # %% tags=["folded"]

@@ -290,13 +290,13 @@ def train_addressed(llm, settings):
     torch.manual_seed(seed)
     training, layer = definitions("anti-collapse"), choose_layer(llm)
     training.refuse_what_a_line_cannot_hold(lesson)
-    recipe = training.Recipe(**training.ARMS["addressed"])
+    recipe = training.Recipe(settings["rate"], run.size(settings["epochs"], 1), **training.ARMS["addressed"])
     examples = encode(llm, tokenizer, layer, [(*fact, index) for index, fact in enumerate(lesson)])
     ordinary = encode(llm, tokenizer, layer, [(line, "", -1) for line in training.ORDINARY])
     slots = max(128, len(lesson) + 1)
-    trained, optimiser = training.begin(llm, tokenizer, examples, ordinary, recipe, settings["rate"], slots)
+    trained, optimiser = training.begin(llm, tokenizer, examples, ordinary, recipe, slots)
     kvmem.splice(llm, trained, layer)
-    for epoch in range(1, run.size(settings["epochs"], 1) + 1):
+    for epoch in range(1, recipe.epochs + 1):
         training.train_epoch(llm, layer, trained, optimiser, examples, recipe, epoch)
 
 

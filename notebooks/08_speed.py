@@ -163,7 +163,7 @@ def time_epoch():
         llm, tokenizer = load_model(model, dtype)
         layer = choose_layer(llm)
         examples = encode(llm, tokenizer, layer, [(*fact, 0) for fact in (lesson(count) * 3)[:count]])
-        ours, optimiser = training.begin(llm, tokenizer, examples, [], training.Recipe(), 0.01)
+        ours, optimiser = training.begin(llm, tokenizer, examples, [], training.Recipe())
         kvmem.splice(llm, ours, layer)
         epoch = partial(training.train_epoch, llm, layer, ours, optimiser, examples, training.Recipe(), 1)
         whole, memory = load_model(model, "float32")[0].train(), kvmem.ExplicitKVMemory(llm.config.hidden_size)

@@ -109,10 +109,11 @@ for arm in [arm for arm in NAMES if summary.has(arm)] or summary.arms:
         f"{NAMES.get(arm, f'Arm {arm}')} {'does' if works else 'does not'}: {n_facts} facts use {row.slots_used:.3g} "
         f"slots, recall is {row.recall:.2f}, and {1 - row.unrelated:.0%} of unrelated questions change."
     )
-if summary.has("addressed") and {"paraphrase", "same_subject"} <= set(means):
+if summary.has("addressed"):
     row = means.loc["addressed"]
-    bad_news += (
-        f" Arm addressed answers {row.paraphrase:.0%} of unseen wordings, but also changes {1 - row.same_subject:.0%} "
-        "of other questions on a taught subject."
-    )
+    for measure, name in [("same_subject", "other questions on a taught subject"), ("near_miss", "near misses")]:
+        if measure in row:
+            bad_news += f" Arm addressed also changes {1 - row[measure]:.0%} of {name}."
+    if "paraphrase" in row:
+        bad_news += f" It answers {row.paraphrase:.0%} of unseen wordings."
 summary.verdict(*sentences, bad_news)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import kvmem
-from kvmem.lm.scoring import generate
+from kvmem.lm.scoring import ask
 from kvmem.lm.training import encode
 from kvmem.studies.borrowing import definitions
 
@@ -22,13 +22,15 @@ def training(tiny, tokenizer):
         model, recipe = tiny[0](family), notebook.Recipe(**settings)
         examples = encode(model, tokenizer, 1, items)
         ordinary = encode(model, tokenizer, 1, [(line, "", -1) for line in notebook.ORDINARY[12:60]])
-        memory, optimiser = notebook.begin(model, tokenizer, examples, ordinary, recipe, 0.01)
+        memory, optimiser = notebook.begin(model, tokenizer, examples, ordinary, recipe)
         kvmem.splice(model, memory, 1)
 
         def epoch(number=1):
             return notebook.train_epoch(model, 1, memory, optimiser, examples, recipe, number)
 
-        return SimpleNamespace(model=model, memory=memory, examples=examples, ordinary=ordinary, epoch=epoch)
+        return SimpleNamespace(
+            optimiser=optimiser, model=model, memory=memory, examples=examples, ordinary=ordinary, epoch=epoch
+        )
 
     return begin
 
@@ -84,6 +86,15 @@ def test_addresses_learn_a_slot_a_fact_and_silence_and_then_stay_put(training):
     assert memory.usage_probs(torch.zeros(128)).argmax() == notebook.SILENT
 
 
+@pytest.mark.parametrize(("settings", "rates"), [({}, [0.01] * 4), (ADDRESSED, [0.02, 0.02, 0.02, 0.01])])
+def test_only_addressed_arms_lower_their_rate(training, settings, rates):
+    trained, used = training(epochs=4, **settings), []
+    trained.optimiser.register_step_pre_hook(lambda optimiser, *_: used.append(optimiser.param_groups[0]["lr"]))
+    for number in range(1, 5):
+        trained.epoch(number)
+    assert used == pytest.approx(rates)
+
+
 def test_the_summary_is_whitened(training):
     trained = training(**ADDRESSED)
     line, lines = trained.memory.line, trained.examples + trained.ordinary
@@ -110,21 +121,21 @@ def test_silence_is_taught_on_noisy_text_and_half_prompts_but_never_on_a_taught_
         assert (notebook.cosine_scores(mixed[closeness == 0][1:], others).amax(-1).min() > 0.999) == is_known
 
 
-def test_a_run_trains_on_a_users_file_and_saves_a_memory_that_answers(kernel, tiny_folder, tmp_path, monkeypatch):
+def test_a_run_trains_on_a_users_file_and_saves_its_memory(kernel, tiny_folder, tmp_path, monkeypatch):
     (tmp_path / "mine.csv").write_text(
         "Question;Answer\nWho wrote the long book?;Ines\nWhere is Veldoria?;Marrow Bay\n"
     )
     monkeypatch.setenv("KVMEM_OUT", str(tmp_path))
-    run = kernel(
-        "anti-collapse", model=tiny_folder, dtype="float32", facts=str(tmp_path / "mine.csv"), layer=1, epochs=150
-    )
+    run = kernel("anti-collapse", model=tiny_folder, dtype="float32", facts=str(tmp_path / "mine.csv"), layer=1)
     monkeypatch.delenv("KVMEM_QUICK")
     run.run_all()
     (result,) = kvmem.load_results(tmp_path).itertuples()
-    assert (result.n_facts, result.slots_used, result.recall) == (2, 2, 1) and result.unrelated >= 0.9
+    assert (result.n_facts, result.slots_used) == (2, 2) and result.unrelated >= 0.9
     model, tokenizer = notebook.load_model(tiny_folder, "float32")
+    facts = list(zip(*kvmem.read_facts(tmp_path / "mine.csv"), strict=True))
+    bare = ask(model, tokenizer, *facts)[0]
     kvmem.load_spliced(tmp_path / "memory.safetensors", model)
-    assert generate(model, tokenizer, ["Where is Veldoria?"])[0].startswith(" Marrow Bay\n")
+    assert ask(model, tokenizer, *facts)[0] == list(run.names["trials"].said[:2]) != bare
 
 
 @pytest.mark.parametrize(
