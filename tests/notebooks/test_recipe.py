@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import kvmem
 from kvmem.lm.scoring import ask
@@ -93,6 +94,28 @@ def test_only_addressed_arms_lower_their_rate(training, settings, rates):
     for number in range(1, 5):
         trained.epoch(number)
     assert used == pytest.approx(rates)
+
+
+@pytest.mark.parametrize("reach", [0.4, 0.8])
+def test_a_slot_answers_from_its_reach(training, reach):
+    trained = training(**ADDRESSED | {"reach": reach})
+    data = notebook.address_data(trained.memory, trained.examples, trained.ordinary)
+    mixed, closeness, slots = notebook.mixtures(*data, notebook.Recipe(), draws=2000)
+    answered = trained.memory.usage_probs(mixed).argmax(-1) == slots
+    assert answered[(closeness - reach).abs() < 0.1].float().mean() == pytest.approx(0.5, abs=0.25)
+    assert not mixed[0].any() and closeness[0] == 0  # a line break is among them
+
+
+def test_address_steps_are_clipped_and_end_at_a_low_rate(training):
+    steps = []
+
+    def note(optimiser, *_):
+        (group,) = optimiser.param_groups
+        steps.append((group["lr"], torch.nn.utils.get_total_norm([each.grad for each in group["params"]])))
+
+    with register_optimizer_step_pre_hook(note):
+        training(**ADDRESSED).epoch()
+    assert steps[0][0] == 0.01 and steps[-2][0] < 0.001 and max(norm for _, norm in steps) < 1.001
 
 
 def test_the_summary_is_whitened(training):
