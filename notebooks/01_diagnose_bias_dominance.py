@@ -3,7 +3,7 @@
 #
 # An agent had a memory of 16 slots, and it read the same thing whatever the agent saw. Nothing crashed, and the loss
 # fell as usual. The project that found this (REE, by Daniel Golden of Latent Fields) blamed the bias of the key
-# projection, which is nine times longer than what the slots contribute, and prescribed removing it.
+# projection, which is nine times longer than what the slots contribute, and its *specification* prescribed removing it.
 #
 # This notebook builds that memory, which we call the *drafted* one, and reproduces the failure. It then tests the
 # bias, finds two other causes, and repairs reading. Notebook 02 does the same for writing.
@@ -12,8 +12,8 @@
 STUDY = "bias"
 ARMS = {
     "bias_on": {"key_bias": "default"},
-    "bias_off": {"key_bias": "none"},  # the specification's option A1
-    "bias_zeroed": {"key_bias": "zeroed"},  # its option A2: zero at first, and free to learn
+    "bias_off": {"key_bias": "none"},
+    "bias_zeroed": {"key_bias": "zeroed"},  # zero at first, and free to learn
 }
 SEEDS = [42, 43, 44]
 HEADLINE = ["attn_entropy_mean", "bias_over_content_ratio_before", "slot_diversity", "weight_change_without_bias"]
@@ -44,6 +44,7 @@ from kvmem.memory.addressing import SlotMemory, cosine_scores, dot_scores
 from kvmem.studies.run import say, show, source
 
 run = kvmem.Run(globals())
+worlds, design = make_worlds(), replace(kvmem.DRAFTED, **run.settings)
 
 # %% [markdown]
 # ## What a slot memory is
@@ -64,11 +65,11 @@ source(dot_scores, SlotMemory.attend)
 
 # %% [markdown]
 # The agent walks at random in two small grid worlds, one safe and one dangerous. An encoder turns what it senses into
-# a *state* of 64 numbers: 32 for its body, and 32 for the world. The world's half is the *cue* $x$ with which it reads.
-# Here is what an untrained memory makes of states from walks that training will never see.
+# a *state* of 64 numbers: 32 for its body, and 32 for the world. The world's half is the *cue*, with which it reads: it
+# is the $x$ above. One step of a walk is a *tick*. Here is what an untrained memory makes of states from walks that
+# training will never see.
 
 # %%
-worlds, design = make_worlds(), replace(kvmem.DRAFTED, **run.settings)
 untrained = build_agent(worlds[0], seed, design=design)
 first_states = held_out_states(untrained, worlds, seed)
 
@@ -94,9 +95,9 @@ say(
 # %% [markdown]
 # ## Training
 #
-# Three heads use the memory. A predictor guesses the next 20 states of a replayed walk, from the first state and a
-# read. A terrain head says how near a hazard is. From phase P1 on, an action head learns a fixed function of the cue
-# and the action. Each is a mean squared error:
+# Three heads use the memory. A predictor guesses the next 20 states of a stretch that is replayed from a buffer of
+# recent ones, from the first state and a read. A terrain head says how near a hazard is. After a first phase, P0, comes
+# P1, in which an action head also learns a fixed function of the cue and the action. Each is a mean squared error:
 #
 # $$\mathcal L = \mathcal L_\text{predict} + 0.1\, \mathcal L_\text{terrain} + 0.5\, \mathcal L_\text{action}$$
 
@@ -178,9 +179,18 @@ PUBLISHED = {
     "attn_entropy_mean": (2.7726, 2.7726, 2.7726),
     "scores_range_mean": (0.0034, 0.0066, 0.0061),
 }
+MEANINGS = {
+    "bias_over_content_ratio": "key bias ÷ the rest of a key, in length",
+    "keys_pair_sim_with_bias": "cosine between keys",
+    "keys_pair_sim_content_only": "the same, without the bias",
+    "cue_context_per_channel_std": "how much the read varies",
+    "slot_diversity": "slot diversity",
+    "attn_entropy_mean": "attention entropy",
+    "scores_range_mean": "top score − lowest",
+}
 theirs = pd.DataFrame(PUBLISHED, index=list(stages)).T
 both = pd.concat({"here": pd.DataFrame(stages).loc[list(PUBLISHED)], "published": theirs}, axis=1)
-show(both.rename(index=lambda name: name.replace("_", " ")))
+show(both.rename(index=MEANINGS))
 
 # %% [markdown]
 # ## The accused: the key bias
@@ -230,9 +240,9 @@ say(
 # %% [markdown]
 # ## Cause 1: the scores are tiny
 #
-# A softmax selects only when scores differ by a few units. Slots start with a standard deviation of 0.01, so theirs
-# differ by thousandths. The repair `cosine` takes size out of the matter, and scores by direction alone, times a fixed
-# sharpness $\beta = 9$:
+# A softmax selects only when scores differ by a few units. Here both factors are small: slots start with a standard
+# deviation of 0.01, and states are not much larger. So scores differ by thousandths. The repair `cosine` takes size out
+# of the matter, and scores by direction alone, times a fixed sharpness $\beta = 9$:
 #
 # $$w_i = \operatorname{softmax}_i\left(\beta\, \frac{q \cdot k_i}{\lVert q \rVert\, \lVert k_i \rVert}\right)$$
 #
@@ -243,10 +253,13 @@ source(kvmem.ContextMemory.address)
 
 
 # %%
-def repaired_with(**repairs):
+def repaired_with(query_bias=True, slot_scale=1, **repairs):
     """An untrained memory with these repairs, which has seen the trained agent's states go by."""
     memory = build_agent(worlds[0], seed, design=replace(design, **repairs)).context_memory
     memory.observe(states)
+    memory.memory.data *= slot_scale
+    if not query_bias:
+        memory.cue_query_proj.bias.data.zero_()
     return memory
 
 
@@ -270,39 +283,42 @@ say(
 # %% [markdown]
 # ## Cause 2: the queries are all alike
 #
-# An encoder's output is mostly a constant, with a little on top that depends on the input. Sharper scores just pick the
-# slot that suits the constant. The repair `centre` subtracts a running mean $\mu$ of the states first:
+# A query is mostly a constant, with a little on top that depends on the input, and sharper scores just pick the slot
+# that suits the constant. It has two sources, and both must go. One is the encoder, whose states differ little from
+# their mean; the repair `centre` subtracts a running mean $\mu$, which forgets after about 50 states so as to follow an
+# encoder that is still learning. The other is $b_q$. So a bias does matter after all, but it is the *query's*.
 #
 # $$\mu \leftarrow \mu + \frac{x - \mu}{\min(t,\, 50)}, \qquad q = W_q\,(x - \mu)$$
-#
-# The mean forgets after about 50 states, to follow an encoder that is still learning. Note that $b_q$ has gone too: it
-# would put a constant straight back. So a bias does matter after all, but it is the *query's*. It goes with the repair
-# `tied`, which notebook 02 explains.
 
 # %%
 source(kvmem.ContextMemory.observe)
 
 # %%
-centred = repaired_with(key_bias="none", cosine=True, centre=True, tied=True)
-query_cosines = [pair_cosine(each.address(states[:, LATENT:])[0]) for each in (sharp, centred)]
-assert query_cosines[1] < query_cosines[0] - 0.5
+centred = repaired_with(key_bias="none", cosine=True, centre=True)
+unbiased = repaired_with(key_bias="none", cosine=True, centre=True, query_bias=False)
+stepwise = {"as drafted": sharp, "centred": centred, "centred, no query bias": unbiased}
+queries_of = {name: each.address(states[:, LATENT:])[0].detach() for name, each in stepwise.items()}
+query_cosines = [pair_cosine(each) for each in queries_of.values()]
+assert query_cosines[2] < query_cosines[0] - 0.5
 
 # %% tags=["folded"]
 with plots.figure(2, size=(4.6, 2.4)) as (spread, attention):
-    for name, each in [("as drafted", sharp), ("centred", centred)]:
-        some = each.address(states[::8, LATENT:])[0].detach()
-        spread.hist(cosine_scores(some, some).flatten(), 41, range=(-1, 1.01), alpha=0.7, label=name, log=True)
-    spread.set(xlabel="cosine between two states' queries", ylabel="pairs", xticks=[-1, -0.5, 0, 0.5, 1])
+    for name, each in queries_of.items():
+        cosines = cosine_scores(each[::8], each[::8]).flatten().numpy()
+        spread.hist(cosines, 41, range=(-1, 1.01), histtype="step", label=name, log=True)
+    spread.set(xlabel="cosine between two states' queries", ylabel="pairs", xticks=[-1, -0.5, 0, 0.5, 1], ylim=(1, 1e7))
     plots.log_scale(spread)
+    spread.set_yticks([1, 100, 10_000])
     spread.legend(loc="upper left")
-    draw_attention(attention, weights_of(centred, states), "attention weight, cosine and centred")
+    draw_attention(attention, weights_of(unbiased, states), "attention weight, with both causes gone")
 say(
-    f"The mean cosine between queries falls from {query_cosines[0]:.3f} to {query_cosines[1]:.2f}, and "
-    f"{effect_of(centred)['slots used']} of 16 slots are read."
+    f"The mean cosine between queries is {query_cosines[0]:.3f} as drafted, {query_cosines[1]:.3f} once centred, and "
+    f"{query_cosines[2]:.2f} without the query's bias too. "
+    f"Then {effect_of(unbiased)['slots used']} of 16 slots are read."
 )
 
 # %% [markdown]
-# ## One change at a time
+# ## Which changes are needed
 #
 # Each row is an untrained memory, read with the same states. A repair must lower the entropy *and* use many slots.
 
@@ -310,14 +326,14 @@ say(
 CHANGES = {
     "as drafted": {},
     "no key bias": {"key_bias": "none"},
-    "slots of std 1": {},
-    "centred queries": {"centre": True},
-    "cosine scores": {"cosine": True, "key_bias": "none"},
-    "centred and cosine": {"centre": True, "cosine": True, "key_bias": "none"},
-    "and no query bias": {"centre": True, "cosine": True, "key_bias": "none", "tied": True},
+    "slots × 100": {"slot_scale": 100},
+    "cosine": {"key_bias": "none", "cosine": True},
+    "cosine, centred": {"key_bias": "none", "cosine": True, "centre": True},
+    "cosine, no query bias": {"key_bias": "none", "cosine": True, "query_bias": False},
+    "centred, no query bias": {"key_bias": "none", "centre": True, "query_bias": False},
+    "all three": {"key_bias": "none", "cosine": True, "centre": True, "query_bias": False},
 }
 memories = {name: repaired_with(**repairs) for name, repairs in CHANGES.items()}
-memories["slots of std 1"].memory.data *= 100
 effects = pd.DataFrame({name: effect_of(each) for name, each in memories.items()}).T
 run.done("compare the repairs")
 
@@ -327,6 +343,11 @@ with plots.figure(2, size=(4.6, 2.6)) as panels:
     for axes, column, line in zip(panels, effects, [("uniform", math.log(16)), ("all", 16)], strict=True):
         plots.bars(axes, effects[column].to_dict(), column)
         plots.reference(axes, *line, upright=True)
+enough = effects[(effects["entropy (nats)"] < 2.5) & (effects["slots used"] >= 12)]
+say(
+    f"Entropy is under 2.5, with at least 12 slots in use, for: {'; '.join(enough.index) or 'none of these'}. "
+    "The repaired memory drops the query's bias as part of the repair tied, which notebook 02 explains."
+)
 
 # %% [markdown]
 # ## Diagnosis

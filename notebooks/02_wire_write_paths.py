@@ -47,6 +47,10 @@ worlds = make_worlds()
 # %% [markdown]
 # ## When writes fire
 #
+# At each *tick*, or step of its walk, the agent senses a state and adds it to a *replay buffer* of recent ones. It then
+# trains a predictor on a stretch of that buffer. Now and then it *sleeps*: it goes *offline*, and works on the buffer
+# alone.
+#
 # | Path | What it writes | In modes |
 # |---|---|---|
 # | hook B1 | a replayed state, once its prediction error is known | `train_only`, `both` |
@@ -54,7 +58,9 @@ worlds = make_worlds()
 # | sleep | 8 states from the replay buffer | all |
 #
 # Both hooks go through one method, which does nothing while the agent is offline, so that sleep's own work cannot set
-# them off.
+# them off. The code keeps the specification's names: `sd016` is its number for this design, `e1` is the predictor, and
+# `sws` is slow-wave sleep. It can run several `lives` side by side, each with its own *bank* of slots; here there is
+# one.
 
 # %%
 source(kvmem.Agent.sense, kvmem.Agent.compute_e1_prediction_loss, kvmem.Agent.update_from_observation)
@@ -93,8 +99,8 @@ show(counts)
 # %% [markdown]
 # ## The drafted rule
 #
-# For a state $x$, the draft picks the slot that matches *worst*, on the idea that it is the least needed. It then moves
-# that slot a tenth of the way to the output of a gate:
+# For a whole state $x$, body and cue, with query $q$, the draft picks the slot that matches *worst*, on the idea that
+# it is the least needed. It then moves that slot a tenth of the way to the output of a gate:
 #
 # $$j = \operatorname{argmin}_i\; q \cdot m_i$$
 #
@@ -166,6 +172,34 @@ draw_writes(drafted_log)
 #   again for ever. If $q \cdot c > 0$, it makes it better, the slots take turns, and all become $c$. The seed decides
 #   which; neither depends on the state.
 #
+# A walk shows only one of those, so here are two fresh memories, one of each sign, given the same random states.
+
+
+# %%
+def drafted_slots(sign):
+    torch.manual_seed(seed)
+    states, slots = 0.05 * torch.randn(64, 64), []
+    while True:
+        memory = kvmem.ContextMemory(64, design=kvmem.DRAFTED)
+        if sign * memory.query_proj(states).mean(0) @ memory.write_gate(states).mean(0) > 0.3:
+            break
+    with memory.on_write.register_forward_hook(lambda _, __, slot: slots.append(slot.item())):
+        for state in states:
+            memory.write(state)
+    return slots
+
+
+by_sign = {"q · c < 0": drafted_slots(-1), "q · c > 0": drafted_slots(+1)}
+
+# %% tags=["folded"]
+with plots.figure(2, size=(4.6, 2.2)) as panels:
+    for axes, (name, slots) in zip(panels, by_sign.items(), strict=True):
+        axes.plot(slots, ".")
+        axes.set(title=name, xlabel="write", ylabel="slot written", ylim=(-1, 16), yticks=[0, 5, 10, 15])
+locked, rotating = (len(set(slots)) for slots in by_sign.values())
+say(f"The first memory writes to {locked} of 16 slots. The second reaches {rotating}, by turns and not by content.")
+
+# %% [markdown]
 # ## Repair: store the state, where a read will look
 #
 # A memory is of use only if reading with a cue finds what was written with it. The draft has separate, trained
@@ -218,7 +252,8 @@ say(f"Three states come back with squared error {errors['tied']:.2g} when tied, 
 # ## Repair: write to the nearest slot
 #
 # The repair `nearest_write` picks the slot that a read would pick. If even that one has a cosine under 0.6, the state
-# is new, and takes a free slot. A slot counts its writes, $n_j$, and keeps the mean of what it was given:
+# is new, and takes a free slot. A slot counts its writes, $n_j$ (`mass` in the code), and keeps the mean of what it was
+# given:
 #
 # $$n_j \leftarrow n_j + 1, \qquad m_j \leftarrow m_j + \frac{B\,(x - \mu) - m_j}{n_j}$$
 #
@@ -318,7 +353,7 @@ metrics = {
 verdict = f"Mode {run.arm} makes {metrics['writes_per_tick']:.1f} waking writes a tick."
 if metrics["n_writes"]:
     verdict += (
-        f" Drafted writes reach {metrics['slots_written']} of 16 slots, and what they store has a mean cosine of "
+        f" Drafted writes reach {metrics['slots_written']} of 16 slots, and store vectors of cosine "
         f"{metrics['payload_cosine']:.4f}. Repaired writes reach {metrics['slots_written_repaired']}, with cosine "
         f"{metrics['payload_cosine_repaired']:.2f}."
     )

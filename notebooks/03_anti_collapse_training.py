@@ -50,6 +50,7 @@ stop_on_collapse = False
 threads = 1
 
 # %%
+import math
 import random
 import time
 from dataclasses import dataclass
@@ -99,6 +100,7 @@ class Recipe:
 
 SLOTS, BATCH = 128, 8
 recipe = Recipe(**{"rate": rate, "epochs": run.size(epochs, 2)} | run.settings)
+run.done("choose the recipe")
 recipe
 
 # %% [markdown]
@@ -143,14 +145,14 @@ if recipe.whole_line:
 # the scores into weights $w$, which we call the *address*, and the weighted mean of the values is added to the layer's
 # output:
 #
-# $$q = Q\,\operatorname{rmsnorm}(h)$$
+# $$q = Q\,\operatorname{rmsnorm}(h) + b$$
 #
 # $$w = \operatorname{softmax}\left(\frac{K q}{\tau \sqrt{d}}\right)$$
 #
 # $$\text{out} = \text{layer}(h) + g \odot R\,V^\top w$$
 #
-# Only $Q$, $K$, $V$, the readout $R$, the gate $g$ and the norm's gain are trained. Notice that the weights sum to 1:
-# the memory has no way to read nothing.
+# Only $Q$, $b$, $K$, $V$, the readout $R$, the gate $g$ and the norm's gain are trained. Notice that the weights sum to
+# 1: the memory has no way to read nothing.
 
 # %%
 source(kvmem.ExplicitKVMemory.address, kvmem.ExplicitKVMemory.forward)
@@ -193,8 +195,47 @@ def answer_loss(llm, site, batch):
 # This loss asks for the right *output*, and does not care which slots made it. Every answer wants some of the same
 # things, such as "say a name, then stop", so whichever slot happens to offer that gains weight for every prompt. Its
 # value then gets most of the gradient, offers more, and gains more weight. That is *collapse*. The answers can still
-# come out right, because small differences in $w$ are enough for the layers above to tell prompts apart.
-#
+# come out right, because small differences in $w$ are enough for the layers above to tell prompts apart. Here
+# are the first steps of such training; `arm = "baseline"` follows it to the end.
+
+
+# %%
+def descend(optimiser, loss):
+    parameters = optimiser.param_groups[0]["params"]
+    optimiser.zero_grad()
+    loss.backward(inputs=parameters)
+    torch.nn.utils.clip_grad_norm_(parameters, 1.0)
+    optimiser.step()
+
+
+def first_steps(steps):
+    memory, record = fresh_memory(), []
+    optimiser, picker = torch.optim.AdamW(memory.parameters(), lr=0.01), random.Random(seed)
+    prompt_ends = torch.stack([example.below[example.first] for example in examples])
+    with spliced(llm, memory, site):
+        for _ in trange(steps, desc="first steps", leave=False):
+            loss = answer_loss(llm, site, picker.choices(examples, k=BATCH))
+            record.append((loss.item(), memory.usage_probs(prompt_ends).mean(0).max().item()))
+            descend(optimiser, loss)
+    return pd.DataFrame(record, columns=["loss", "favourite"])
+
+
+early = first_steps(run.size(24, 2))
+
+# %% tags=["folded"]
+with plots.figure(2, size=(4.6, 2.4)) as (left, right):
+    left.plot(early.loss)
+    left.set(xlabel="step", ylabel="answer loss (nats)", ylim=0)
+    right.plot(early.favourite)
+    right.set(xlabel="step", ylabel="the favourite slot's weight", ylim=(-0.03, 1.05))
+    plots.reference(right, "uniform", 1 / SLOTS)
+say(
+    f"In {len(early)} steps the loss goes from {early.loss.iloc[0]:.1f} to {early.loss.iloc[-1]:.1f}. Over all "
+    f"prompts together, the favourite slot goes from {early.favourite.iloc[0]:.0%} of the weight to "
+    f"{early.favourite.iloc[-1]:.0%}."
+)
+
+# %% [markdown]
 # Experiment 006 has three remedies.
 #
 # ## Remedy 1: a readout that is not zero
@@ -347,9 +388,10 @@ ordinary = encode(llm, tokenizer, site, [(line, "", -1) for line in ORDINARY[: r
 #
 # $$s_t = \sum_{u \leq t} \left(\operatorname{rmsnorm}(h_u) - \mu\right) W$$
 #
-# The *whitening* $W = (\Sigma + \epsilon I)^{-1/2}$ shrinks the directions that many lines share, such as "What is
-# the", so that what is particular to this line stands out. The mean state $\mu$ and the covariance $\Sigma$ of such
-# sums are measured once, and never trained. A line break sets the sum to zero, which is how an answer ends.
+# The *whitening* $W = U (\Lambda + \epsilon)^{-1/2}$ shrinks the directions that many lines share, such as "What is
+# the", so that what is particular to this line stands out. Here $U \Lambda U^\top$ is the mean outer product of the
+# unwhitened sums, each normalised, and $\epsilon$ is 0.3 of the mean eigenvalue. That and the mean state $\mu$ are
+# measured once, and never trained. A line break sets the sum to zero, which is how an answer ends.
 
 
 # %%
@@ -390,7 +432,7 @@ with plots.figure(2, size=(4.6, 2.6)) as panels:
         axes.set(title=f"a query from {name}", xlabel="cosine with the nearest taught prompt", ylabel="prompts")
         axes.legend()
 medians = [f"{group} {cosines.median():.2f} from {name}" for (name, group), cosines in nearest.items()]
-say(f"A rewording should be near, and another question far. The median cosines are: {'; '.join(medians)}.")
+say(f"To be left alone, a question must be far from every taught prompt. Median cosines: {'; '.join(medians)}.")
 
 # %% [markdown]
 # ### The address loss
@@ -403,7 +445,8 @@ say(f"A rewording should be near, and another question far. The median cosines a
 #
 # The loss is the cross-entropy of the address of $z$. Its target is the fact's slot if $c$ exceeds `reach`, and the
 # silent slot if not. A lower reach answers more rewordings, and more questions that only look like them. One token's
-# states are all alike, so `addressed_by_token` did best with a reach of nearly 1.
+# states are all alike, as the figure above shows, so `addressed_by_token` has a reach of nearly 1. Afterwards the keys
+# are multiplied by 8, which makes each read all of one slot.
 
 
 # %%
@@ -447,14 +490,6 @@ def train_addresses(memory, examples, ordinary, recipe):
     memory.values.data[SILENT] = 0
     for parameter in addressing:
         parameter.requires_grad_(False)
-
-
-def descend(optimiser, loss):
-    parameters = optimiser.param_groups[0]["params"]
-    optimiser.zero_grad()
-    loss.backward(inputs=parameters)
-    torch.nn.utils.clip_grad_norm_(parameters, 1.0)
-    optimiser.step()
 
 
 # %% [markdown]
@@ -572,12 +607,12 @@ lines = {"slots_used": ("one a fact", len(lesson))}
 plots.curves(history.assign(arm=run.arm), "epoch", labels, plots.colours(list(ARMS)), lines)
 first_probe, last_probe = (access[access.epoch == epoch] for epoch in history.epoch.iloc[[0, -1]])
 with plots.figure(2, size=(4.6, 3.6)) as (left, right):
-    plots.slot_map(left, first_probe, "each fact's slot after one epoch")
-    plots.slot_map(right, last_probe, "and at the end")
+    plots.slot_map(left, first_probe, "slots after one epoch")
+    plots.slot_map(right, last_probe, "slots at the end")
 say(
     f"The loss went from {history.loss.iloc[0]:.2f} to {history.loss.iloc[-1]:.2g}. At the end {len(lesson)} facts use "
     f"{last_probe.slot.nunique()} of {SLOTS} slots, and the winning slot has {last_probe.top_weight.mean():.0%} of the "
-    "weight. A diagonal above would be a slot a fact, and a column is a collapse."
+    "weight. The figure has up to 24 facts: a diagonal is a slot a fact, and a column is a collapse."
 )
 
 # %% [markdown]
@@ -637,7 +672,7 @@ if len(misses):
 # %% [markdown]
 # ## Diagnosis
 #
-# What `kvmem.diagnose` makes of the last probe.
+# What `kvmem.diagnose` makes of the last probe. With fewer than 32 training prompts it says `inconclusive`.
 
 # %%
 report = watcher.report()
@@ -648,23 +683,24 @@ report
 # %% [markdown]
 # ## Result
 #
-# `address_stability` is the share of facts whose training wordings pick one slot.
+# `address_stability` is the share of facts whose training wordings pick one slot, if they have several.
 
 # %% tags=["folded"]
 final = access[access.epoch == access.epoch.max()]
+stable = final.groupby("fact_id").slot.nunique() == 1
 metrics = trials.groupby("measure", sort=False).right.mean().to_dict()
 metrics.setdefault("unrelated", metrics["everyday"])
 metrics |= {
     "n_facts": len(lesson),
     "slots_used": final.slot.nunique(),
-    "address_stability": (final.groupby("fact_id").slot.nunique() == 1).mean(),
-    "fact_slot_information": report.metrics.get("label_information", float("nan")),
-    "fact_slot_information_shuffled": report.metrics.get("label_information_shuffled", float("nan")),
+    "address_stability": stable.mean() if len(final) > len(lesson) else math.nan,
+    "fact_slot_information": report.metrics.get("label_information", math.nan),
+    "fact_slot_information_shuffled": report.metrics.get("label_information_shuffled", math.nan),
     "top_weight": final.top_weight.mean(),
     "score_margin": final.score_margin.mean(),
     "perplexity_ratio": perplexity_ratio,
     "bare_perplexity": bare_perplexity,
-    "collapse_epoch": watcher.collapsed_at or float("nan"),
+    "collapse_epoch": watcher.collapsed_at or math.nan,
     "epochs_trained": int(final.epoch.max()),
     "seconds_per_epoch": seconds_per_epoch,
 }
@@ -681,12 +717,14 @@ if "paraphrase" in metrics:
 for measure, name in [("same_subject", "other questions on a taught subject"), ("near_miss", "near misses")]:
     if measure in metrics:
         sentences.append(f"It changes {1 - metrics[measure]:.0%} of {name}.")
+if not {"paraphrase", "same_subject", "near_miss"} & set(metrics):
+    sentences.append("Rewordings and near misses, where it fails most, were not run: the file has none.")
 if watcher.collapsed_at:
     sentences.append(f"Collapse set in at epoch {watcher.collapsed_at}.")
 if run.folder:
     with spliced(llm, memory, site):
         kvmem.save_spliced(run.folder / "memory.safetensors", llm)
-run.finish(metrics, " ".join(sentences), after=["encode the facts", "train", "ask", "diagnose"])
+run.finish(metrics, " ".join(sentences), after=["choose the recipe", "encode the facts", "train", "ask", "diagnose"])
 
 # %% [markdown]
 # ## Your turn

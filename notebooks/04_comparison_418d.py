@@ -108,8 +108,8 @@ Arm(**run.settings).design
 #
 # The agent walks at random in a safe and a dangerous grid world, and encodes what it senses into a state: 32 numbers
 # for its body, and 32 for the world, with which it reads the memory. It learns to predict its next states, to say how
-# near a hazard is and, from phase P1 on, a fixed function of its action. The specification's next remedy, should slots
-# still become equal, is a fourth term that pushes them apart:
+# near a hazard is and, from phase P1 on, a fixed function of the cue and the action. The specification's next remedy,
+# should slots still become equal, is a fourth term that pushes them apart:
 #
 # $$\mathcal L = \mathcal L_\text{predict} + 0.1\, \mathcal L_\text{terrain} + 0.5\, \mathcal L_\text{action}
 # + \lambda\, \mathcal L_\perp$$
@@ -231,8 +231,9 @@ run.done("train")
 #
 # $$\text{diversity} = 1 - \operatorname{mean}_{i \neq j} \cos(m_i, m_j) > 0.5$$
 #
-# It also asks that sleep changes the entropy of the action head's choices. That needs several seeds, so the summary
-# judges it.
+# It also asks that sleep changes `action_class_entropy`: how varied the action head's largest output is over those
+# states. The agent never acts on that output, and it is often constant. This needs several seeds, so the summary judges
+# it.
 
 # %%
 agent, states = awake.agent, held_out_states(awake.agent, worlds, seed)
@@ -300,10 +301,11 @@ with torch.no_grad():
         reads["scrambled"] = agent.cue_context(states)
 errors = {name: readback_error(read, states) for name, read in reads.items()}
 assert errors["scrambled"] > 0.9
+run.done("read back")
 
 # %% tags=["folded"]
 main_direction = torch.linalg.svd(states - states.mean(0), full_matrices=False).Vh[0]
-truth = (states - states.mean(0)) @ main_direction
+truth = ((states - states.mean(0)) @ main_direction).numpy()
 with plots.figure(3, columns=3, size=(3.4, 2.8)) as panels:
     for axes, (name, read) in zip(panels, reads.items(), strict=True):
         axes.scatter(truth, (read - read.mean(0)) @ main_direction, 3, alpha=0.4)
@@ -349,4 +351,4 @@ verdict += (
     f"{without['readback_error_scrambled']:.2f} when scrambled. Attention entropy is "
     f"{without['attn_entropy_mean']:.2f}, over {without['slots_used']} of {num_slots} slots."
 )
-run.finish(metrics, verdict, after=["train", "measure"])
+run.finish(metrics, verdict, after=["train", "measure", "read back"])

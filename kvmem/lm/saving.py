@@ -30,9 +30,10 @@ def save_spliced(path: str | PathLike, model: Any) -> None:
 
 def load_spliced(path: str | PathLike, model: Any) -> ExplicitKVMemory:
     """Splice a saved memory into the model that it was trained in. `remove_memory` takes it out again."""
-    path = Path(path).expanduser()
+    weights, path = weight_sample(unwrapped(model)), Path(path).expanduser()
+    path = path / "memory.safetensors" if path.is_dir() else path  # a run's folder
     if not path.is_file():
-        raise FileNotFoundError(f"there is no file {path}; a run of anti-collapse saves memory.safetensors")
+        raise FileNotFoundError(f"there is no file {path}; a finished run of anti-collapse saves one")
     try:
         with safe_open(path, "pt") as file:
             about, tensors = file.metadata() or {}, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
@@ -42,7 +43,7 @@ def load_spliced(path: str | PathLike, model: Any) -> ExplicitKVMemory:
         raise ValueError(f"{path} holds no spliced memory; kvmem.load opens the folder of a FactMemory")
     if about["format"] != str(FORMAT):
         raise ValueError(f"{path} has format {about['format']}, but this kvmem reads format {FORMAT}")
-    if not same_weights(weight_sample(unwrapped(model)), tensors.pop("weight_sample")):
+    if not same_weights(weights, tensors.pop("weight_sample")):
         raise ValueError(f"{path} was trained in {about['model']}, and this model's weights are not those")
     line = None
     if "line.mean" in tensors:

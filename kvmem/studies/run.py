@@ -15,8 +15,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from kvmem.files import write_atomically, write_json
+from kvmem.studies.freshness import Steps
 from kvmem.studies.plan import is_quick
-from kvmem.studies.study import Refusal, check
+from kvmem.studies.study import check
 
 FORMAT = 1
 Size = TypeVar("Size")
@@ -84,7 +85,8 @@ class Run:
         self.settings = arms[self.arm] if isinstance(arms, dict) else {}
         self.study = os.environ.get("KVMEM_STUDY") or namespace.get("STUDY", "notebook")
         # Run again in one kernel, the namespace also holds what later cells made, and those are not parameters.
-        names = earlier.params if isinstance(earlier := namespace.get("run"), Run) else namespace
+        earlier = namespace["run"] if isinstance(namespace.get("run"), Run) else None
+        names = earlier.params if earlier else namespace
         self.params: dict[str, Any] = {
             name: value
             for name, value in namespace.items()
@@ -95,7 +97,8 @@ class Run:
         }
         for name, value in self.params.items():
             check(namespace, name, value)
-        self._namespace, self._steps = namespace, list[str]()
+        parameters = {"arm": self.arm, "seed": self.seed} | self.params
+        self._steps: Steps = Steps(namespace, parameters, earlier._steps if earlier else None)
         self.folder = Path(os.environ["KVMEM_OUT"]) if os.environ.get("KVMEM_OUT") else None
         self.quick, self.started = is_quick(), time.perf_counter()
         torch.set_num_threads(namespace.get("threads", 1) or cores())
@@ -108,17 +111,7 @@ class Run:
 
     def done(self, step: str) -> None:
         """Note that a cell has made its results for this run. See `finish`."""
-        self._steps = [earlier for earlier in self._steps if earlier != step] + [step]
-
-    def _check_steps(self, steps: Sequence[str]) -> None:
-        started_with = {"arm": self.arm, "seed": self.seed} | self.params
-        for name, value in started_with.items():
-            if self._namespace.get(name, value) != value:
-                raise Refusal(
-                    f"{name} is no longer {value!r}, as in these results; run every cell below the parameters"
-                )
-        if [step for step in self._steps if step in steps] != list(steps):
-            raise Refusal(f"these results are not all from this run; run the cells that {', then '.join(steps)}")
+        self._steps.note(step)
 
     def save_table(self, name: str, table: Any) -> None:
         """Keep a DataFrame for the summary."""
@@ -128,13 +121,13 @@ class Run:
     def finish(self, metrics: Mapping[str, Any], verdict: str = "", after: Sequence[str] = ()) -> None:
         """Show the verdict and the metrics, and write `result.json` if the run has a folder. NaN is stored as null.
 
-        `after` names steps that must be `done`, in that order and with these parameters. It keeps a notebook that is
-        run by hand from reporting one arm's numbers under another's name.
+        `after` names steps that must be `done`, in that order, with these parameters and definitions. It keeps a
+        notebook that is run by hand from reporting one arm's numbers under another's name.
         """
         import pandas
 
         if after:
-            self._check_steps(after)
+            self._steps.check(after)
         numbers: dict[str, float | None] = {}
         for name, value in metrics.items():
             if not hasattr(value, "__float__"):

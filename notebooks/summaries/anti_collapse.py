@@ -23,6 +23,9 @@ n_facts = access.fact_id.nunique()
 
 # %% [markdown]
 # ## Every seed
+#
+# `everyday` is the share of 80 shipped questions, never trained on, whose replies are unchanged. They also stand in for
+# `unrelated` if the facts come with none.
 
 # %%
 PANELS = {
@@ -68,9 +71,9 @@ plots.curves(summary.tables("history"), "epoch", labels, summary.colours, {"slot
 # %%
 own, bad_news = summary.of("addressed"), "Arm addressed was not run."
 if len(own):
-    least = {"recall": 0.97, "slots_used": n_facts, "address_stability": 0.95, "unrelated": 0.9, "everyday": 0.9}
-    if not summary.about["settings"].get("facts"):
-        least["paraphrase"] = 0.65  # set for the shipped facts only
+    least = {"recall": 0.97, "slots_used": n_facts, "unrelated": 0.9}
+    if not summary.about["settings"].get("facts"):  # these need the shipped facts' further wordings
+        least |= {"everyday": 0.9, "address_stability": 0.95, "paraphrase": 0.65}
     rows = [
         (f"{in_words(name)} at least {bound}", f"{own[name].min():.3g}", own[name].min() >= bound)
         for name, bound in least.items()
@@ -106,8 +109,9 @@ for arm in [arm for arm in NAMES if summary.has(arm)] or summary.arms:
     row = means.loc[arm]
     works = row.slots_used == n_facts and row.top_weight > 0.5
     sentences.append(
-        f"{NAMES.get(arm, f'Arm {arm}')} {'does' if works else 'does not'}: {n_facts} facts use {row.slots_used:.3g} "
-        f"slots, recall is {row.recall:.2f}, and {1 - row.unrelated:.0%} of unrelated questions change."
+        f"{NAMES.get(arm, f'Arm {arm}')} {'gives' if works else 'does not give'} each fact a slot: {n_facts} facts "
+        f"use {row.slots_used:.3g}, recall is {row.recall:.2f}, and {1 - row.unrelated:.0%} of unrelated "
+        "questions change."
     )
 if summary.has("addressed"):
     row = means.loc["addressed"]
@@ -116,4 +120,6 @@ if summary.has("addressed"):
             bad_news += f" Arm addressed also changes {1 - row[measure]:.0%} of {name}."
     if "paraphrase" in row:
         bad_news += f" It answers {row.paraphrase:.0%} of unseen wordings."
+    if not {"paraphrase", "same_subject", "near_miss"} & set(row.index):
+        bad_news += " Rewordings and near misses, where it fails most, were not run: the file has none."
 summary.verdict(*sentences, bad_news)

@@ -66,6 +66,31 @@ def test_results_from_before_the_last_training_are_refused(kernel):
         notebook.run(notebook.cells[-1])
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("return agent.compute_e1", "return 2 * agent.compute_e1", "loss has been edited"),
+        ('mode": "sense_only"', 'mode": "both"', "entry in ARMS has changed"),
+    ],
+)
+def test_results_from_before_an_edit_are_refused(kernel, old, new, cause):
+    notebook = kernel("write-paths")
+    notebook.run_all()
+    notebook.run(notebook.cell_with(old).partition("drafted_log")[0].replace(old, new))
+    with pytest.raises(Refusal, match=cause):
+        notebook.run(notebook.cells[-1])
+
+
+def test_an_edit_below_the_training_needs_no_new_training(kernel):
+    notebook = kernel("bias")
+    notebook.run_all()
+    notebook.run_all()
+    edited = notebook.cells.index(notebook.cell_with("def effect_of"))
+    for cell in notebook.cells[edited:]:
+        shown = notebook.run(cell.replace("slot_scale=1,", "slot_scale=2,"))
+    assert "Verdict" in repr(shown)
+
+
 def test_a_parameter_is_checked_in_a_kernel_too(kernel):
     with pytest.raises(Refusal, match="episodes must be at least 1"):
         kernel("write-paths", episodes=0).run_all()
