@@ -343,11 +343,12 @@ with plots.figure(2, size=(4.6, 2.6)) as panels:
     for axes, column, line in zip(panels, effects, [("uniform", math.log(16)), ("all", 16)], strict=True):
         plots.bars(axes, effects[column].to_dict(), column)
         plots.reference(axes, *line, upright=True)
-enough = effects[(effects["entropy (nats)"] < 2.5) & (effects["slots used"] >= 12)]
-say(
-    f"Entropy is under 2.5, with at least 12 slots in use, for: {'; '.join(enough.index) or 'none of these'}. "
-    "The repaired memory drops the query's bias as part of the repair tied, which notebook 02 explains."
-)
+enough = effects[(effects["entropy (nats)"] < math.log(16) - 0.1) & (effects["slots used"] >= 12)]
+say(f"Attention leaves uniform and uses at least 12 slots with: {'; '.join(enough.index) or 'none of these'}.")
+
+# %% [markdown]
+# Even so, attention is soft, because a random slot resembles no query closely. It sharpens once the slots hold states,
+# which is the business of notebook 02. There the query's bias goes as part of the repair `tied`.
 
 # %% [markdown]
 # ## Diagnosis

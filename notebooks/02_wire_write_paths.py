@@ -178,7 +178,7 @@ draw_writes(drafted_log)
 # %%
 def drafted_slots(sign):
     torch.manual_seed(seed)
-    states, slots = 0.05 * torch.randn(64, 64), []
+    states, slots = 0.02 * torch.randn(64, 64), []
     while True:
         memory = kvmem.ContextMemory(64, design=kvmem.DRAFTED)
         if sign * memory.query_proj(states).mean(0) @ memory.write_gate(states).mean(0) > 0.3:

@@ -40,7 +40,7 @@ summary.differences([("bias_off", "bias_on"), ("bias_zeroed", "bias_on")], ["att
 # %% [markdown]
 # ## What does move attention
 #
-# One change at a time in an untrained memory; means over all runs.
+# Changes to an untrained memory; means over all runs.
 
 # %%
 effects = summary.tables("effects").groupby("change", sort=False)[["entropy (nats)", "slots used"]].mean()
@@ -56,6 +56,7 @@ summary.verdict(
     f"{'No' if innocent else 'It may be'}: a key bias moves no attention weight by more than "
     f"{runs.weight_change_without_bias.max():.0e}, and entropy is at least {runs.attn_entropy_mean.min():.4f} in every "
     f"run (uniform: {uniform[1]:.4f}).",
-    f"Tiny scores and alike queries are why: with cosine scores and centred queries, it is "
-    f"{effects['entropy (nats)'].iloc[-1]:.2f}.",
+    "The causes are tiny scores and alike queries: with cosine scores and centred queries without a bias, "
+    f"{effects['slots used'].iloc[-1]:.0f} of 16 slots are read, "
+    f"against {effects['slots used'].iloc[0]:.0f} as drafted.",
 )
