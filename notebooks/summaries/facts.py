@@ -77,11 +77,18 @@ if len(kinds := summary.tables("kinds")):
 # %% [markdown]
 # ## Runs
 #
-# A run's report explains the mechanism, and gives the misses with their reasons. The written memory is saved in its
-# run's folder, such as `runs/written-seed0/memory`. Reference runs on public data use ZsRE (Levy et al. 2017;
-# rephrasings by De Cao et al. 2021; unrelated questions from Kwiatkowski et al. 2019), QAEdit ("The Mirage of Model
-# Editing", 2025), CounterFact (Meng et al. 2022) and WikiText-2 (Merity et al. 2016). All other sets are model-written.
+# The report of a run that you make lists its misses with their reasons, and its folder holds the written memory, such
+# as `runs/written-seed0/memory`. Reference runs on public data use ZsRE (Levy et al. 2017; rephrasings by De Cao et al.
+# 2021; unrelated questions from Kwiatkowski et al. 2019), QAEdit ("The Mirage of Model Editing", 2025), CounterFact
+# (Meng et al. 2022) and WikiText-2 (Merity et al. 2016). All other sets are model-written.
 
 # %%
 summary.every_run()
-summary.verdict(*runs.drop_duplicates("arm").verdict, bad_news)
+answer = ""
+if summary.has("written") and own["recall"] >= least["recall"]:
+    worst = own.filter(regex="_answered$|_wrong$").max()  # the commonest way of being neither right nor silent
+    if worst == 0:
+        answer = "Yes."
+    elif worst > 0:
+        answer = "Mostly." if worst <= 0.1 else "Often not."
+summary.verdict(answer, *runs.drop_duplicates("arm").verdict, bad_news)
