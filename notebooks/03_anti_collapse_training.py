@@ -4,9 +4,9 @@
 # We put a small memory of 128 slots into one layer of a frozen language model, and train it to answer a few dozen
 # questions. The hope is a filing cabinet: a fact a slot, and nothing said when no fact is asked for.
 #
-# Training on the answers does not give that, although the loss falls and every answer is right. This notebook shows
-# why, builds the usual remedies one at a time, and then trains the addresses on purpose. It follows experiments 005
-# and 006 of a project on explicit key–value memory in a frozen Qwen3.
+# Training on the answers does not give that, although the loss falls and the answers come out right. This notebook
+# shows why, builds the usual remedies one at a time, and then trains the addresses on purpose. It follows experiments
+# 005 and 006 of a project on explicit key–value memory in a frozen Qwen3.
 #
 # | Arm | Training |
 # |---|---|

@@ -24,7 +24,7 @@ from pygments.formatters import HtmlFormatter
 STYLE = """
 body { font: 16px/1.55 system-ui, sans-serif; color: #1c2128; max-width: 66rem; margin: 2rem auto; padding: 0 1rem }
 p, li { max-width: 50rem; overflow-wrap: break-word } a { color: #0b5cad }
-h1 { line-height: 1.2 } h2 { margin-top: 2.2rem }
+h1, h2 { line-height: 1.2 } h2 { margin-top: 2.2rem }
 img { max-width: 100%; height: auto; vertical-align: top } .panels img { margin: .5rem 0 }
 pre { font-size: 13px; overflow-x: auto; margin: .5rem 0 } code { font-size: 90% }
 .output_text pre { white-space: pre-wrap; overflow-wrap: anywhere }

@@ -74,8 +74,9 @@ show(pd.DataFrame({"what it is": map(described, findings.index), "diagnosis (run
 #    `cued-world` measures the harm that an agent takes under each mode. We use its runs beside this folder if they
 #    have every mode at the default settings, and otherwise the reference runs that ship with kvmem.
 #
-# Of the modes with a working memory, we recommend the first that no other clearly beats on harm, in the order
-# `train_only`, `sense_only`, `both`: the specification's preference, and then the fewest writes.
+# Of the modes with a working memory, we recommend the first that no other beats on harm, in the order `train_only`,
+# `sense_only`, `both`: the specification's preference, and then the fewest writes. To beat a mode, another must lower
+# harm clearly, and by more than 5% of the harm without writes.
 
 
 # %%
@@ -97,8 +98,11 @@ def working_modes(runs):
 
 
 def recommend(working, behaviour):
+    worthwhile = 0.05 * behaviour[behaviour.arm == "off"].harm_per_tick.mean()
+
     def is_beaten(mode):
-        return any(paired(behaviour, "harm_per_tick", mode, other).shows("higher") for other in working)
+        excesses = [paired(behaviour, "harm_per_tick", mode, other) for other in working]
+        return any(excess.shows("higher") and excess.mean > worthwhile for excess in excesses)
 
     return next((mode for mode in working if not is_beaten(mode)), None)
 
@@ -204,7 +208,7 @@ if by_rule.get("repaired") == "off":
 # %% [markdown]
 # ## Stricter targets for the repaired writing arms
 #
-# Each of the first three is for the worst seed.
+# Entropy, diversity and slots read are those of the worst seed.
 
 # %%
 rows = []
@@ -281,6 +285,8 @@ if recommended:
         f"{error[arm]:.2f}, against {error['R0']:.2f} if never written. In another study, cued-world, it takes "
         f"{harm[recommended]:.3f} harm a tick ({others})."
     )
+    if gentler := [mode for mode in working if harm[mode] < harm[recommended]]:
+        sentences.append(f"Mode {gentler[0]} takes less, but not by enough to be worth its writes.")
     if absent := [mode for arm, mode in REPAIRED.items() if not summary.has(arm)]:
         sentences.append(f"Not run here, and so not considered: {', '.join(absent)}.")
 elif summary.has("R0") and len(summary.of("R1", "R2", "R3")) and runs.seed.nunique() >= MIN_SEEDS:
@@ -293,5 +299,5 @@ if drafted := [arm for arm in DRAFTED if arm in judged]:
     passing = sum(all(judged[arm].values()) for arm in drafted)
     sentences.append(f"{passing} of {len(drafted)} drafted arms meet the specification's criteria.")
 if by_rule.get("repaired") == "off":
-    sentences.append("Those criteria cannot tell a working memory from one that was never written, which meets them.")
+    sentences.append("R0 meets them without ever being written, so we do not follow the rule that rests on them.")
 summary.verdict(*sentences, bad_news)

@@ -99,27 +99,26 @@ summary.differences([(arm, "recipe") for arm in summary.arms if arm != "recipe"]
 # %%
 summary.every_run()
 NAMES = {
-    "addressed": "Training the addresses, with a query that reads the whole line,",
-    "addressed_by_token": "Training them with the specified query",
-    "recipe": "The anti-collapse recipe",
-    "baseline": "Training on the answers alone",
+    "addressed": "training the addresses, with a query that reads the whole line,",
+    "addressed_by_token": "training them with the specified query",
+    "recipe": "the anti-collapse recipe",
+    "baseline": "training on the answers alone",
 }
-sentences = []
+has_own_slots = (means.slots_used == n_facts) & (means.top_weight > 0.5)
+sentences = ["Yes." if has_own_slots.any() else "Not in the arms that were run."]
 for arm in [arm for arm in NAMES if summary.has(arm)] or summary.arms:
-    row = means.loc[arm]
-    works = row.slots_used == n_facts and row.top_weight > 0.5
-    sentences.append(
-        f"{NAMES.get(arm, f'Arm {arm}')} {'gives' if works else 'does not give'} each fact a slot: {n_facts} facts "
-        f"use {row.slots_used:.3g}, recall is {row.recall:.2f}, and {1 - row.unrelated:.0%} of unrelated "
-        "questions change."
-    )
+    row, name = means.loc[arm], NAMES.get(arm, f"arm {arm}").capitalize()
+    parts = [f"puts {n_facts} facts in {row.slots_used:.3g} of 128 slots"]
+    if has_own_slots[arm]:
+        parts.append(f"recalls {row.recall:.0%}")
+        parts += [f"answers {row.paraphrase:.0%} of unseen wordings"] if "paraphrase" in row else []
+    outcome = "" if has_own_slots[arm] else " fails: it"
+    sentences.append(f"{name}{outcome} {', '.join(parts)}, and changes {1 - row.unrelated:.0%} of unrelated questions.")
 if summary.has("addressed"):
     row = means.loc["addressed"]
     for measure, name in [("same_subject", "other questions on a taught subject"), ("near_miss", "near misses")]:
         if measure in row:
-            bad_news += f" Arm addressed also changes {1 - row[measure]:.0%} of {name}."
-    if "paraphrase" in row:
-        bad_news += f" It answers {row.paraphrase:.0%} of unseen wordings."
+            bad_news += f" But arm addressed changes {1 - row[measure]:.0%} of {name}."
     if not {"paraphrase", "same_subject", "near_miss"} & set(row.index):
         bad_news += " Rewordings and near misses, where it fails most, were not run: the file has none."
 summary.verdict(*sentences, bad_news)
