@@ -7,6 +7,7 @@ from typing import Any
 _HOMES = {
     "memory.context": ["ContextMemory", "MemoryDesign", "DRAFTED"],
     "memory.explicit": ["ExplicitKVMemory"],
+    "memory.learnt": ["LearntMemory"],
     "agent.agent": ["Agent", "AgentConfig"],
     "lm.splicing": ["splice", "remove_memory"],
     "lm.saving": ["save_spliced", "load_spliced"],

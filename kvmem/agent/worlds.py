@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 Observation = dict[str, NDArray[np.float32]]
 Step = tuple[Observation, float, bool, bool, dict[str, Any]]
 MOVES = ((-1, 0), (1, 0), (0, -1), (0, 1), (0, 0))
+MODULES = {"MiniGrid-": "minigrid", "BabyAI-": "minigrid", "popgym-": "popgym"}  # that register ids which begin so
 
 
 def _senses(body: int, world: int) -> spaces.Dict:
@@ -114,6 +115,8 @@ class CuedWorld(gym.Env):
 
     `body` has 4 values: food and pain just felt from each kind. `world` has the cue pattern plus fresh noise, then for
     each kind the 12 cells within two moves. With `oracle`, it ends with which kind hurts, and otherwise with zeros.
+    A cue's first `random_bits` are drawn anew at every tick, and its first `shared_bits` are alike in all of a life's
+    contexts. Neither says anything.
     """
 
     SIZE, KINDS, EACH, CUE = 5, 2, 4, 64
@@ -121,11 +124,19 @@ class CuedWorld(gym.Env):
     NEARBY = np.array([(row, col) for row in range(-2, 3) for col in range(-2, 3) if 0 < abs(row) + abs(col) <= 2])
 
     def __init__(
-        self, contexts: int = 6, ticks: int = 320, visit: int = 8, noise: float = 0.5, oracle: bool = False
+        self,
+        contexts: int = 6,
+        ticks: int = 320,
+        visit: int = 8,
+        noise: float = 0.5,
+        oracle: bool = False,
+        random_bits: int = 0,
+        shared_bits: int = 0,
     ) -> None:
         if contexts < 2:
             raise ValueError(f"contexts must be at least 2, not {contexts}")
         self.contexts, self.ticks, self.visit, self.noise, self.oracle = contexts, ticks, visit, noise, oracle
+        self.random_bits, self.shared_bits = random_bits, shared_bits
         self.observation_space = _senses(2 * self.KINDS, self.CUE + self.KINDS * (len(self.NEARBY) + 1))
         self.action_space = spaces.Discrete(4)
         cells = np.argwhere(np.ones((self.SIZE, self.SIZE)))[:, None]
@@ -140,6 +151,8 @@ class CuedWorld(gym.Env):
         self.schedule = (changes.cumsum() % self.contexts).repeat(self.visit)[: self.ticks + 1]
         self.hurts = rng.integers(self.KINDS, size=self.contexts)[self.schedule]
         cues = rng.choice([-1, 1], (self.contexts, self.CUE))[self.schedule]
+        cues[:, : self.shared_bits] = cues[0, : self.shared_bits]
+        cues[:, : self.random_bits] = rng.choice([-1, 1], (len(cues), self.random_bits))
         self.cues = (cues + self.noise * rng.standard_normal(cues.shape)).astype(np.float32)
         self.told = np.eye(self.KINDS, dtype=np.float32)[self.hurts] * self.oracle
         self.luck = rng.integers(self.SIZE**2 - placed, size=self.ticks)
@@ -168,6 +181,29 @@ class CuedWorld(gym.Env):
         return {"body": felt, "world": np.concatenate([self.cues[self.time], view, self.told[self.time]])}
 
 
+gym.register("kvmem/Cued-v0", CuedWorld)
+gym.register("kvmem/CuedRandom-v0", CuedWorld, kwargs={"random_bits": 48})
+gym.register("kvmem/CuedShared-v0", CuedWorld, kwargs={"shared_bits": 48})
+
+
+def numeric_part(space: gym.Space) -> gym.Space:
+    """What can be flattened into numbers. Minigrid's mission, for one, is text."""
+    if not isinstance(space, spaces.Dict):
+        return space
+    return spaces.Dict({name: numeric_part(part) for name, part in space.items() if _is_numeric(part)})
+
+
+def _is_numeric(space: gym.Space) -> bool:
+    containers = (spaces.Dict, spaces.Tuple)
+    return isinstance(space, (spaces.Box, spaces.Discrete, spaces.MultiBinary, spaces.MultiDiscrete, *containers))
+
+
+def make_env(name: str) -> gym.Env:
+    """The Gymnasium environment with this id, or `module:id`. POPGym and Minigrid need no module named."""
+    modules = [module for prefix, module in MODULES.items() if name.startswith(prefix) and ":" not in name]
+    return gym.make(":".join([*modules, name]), disable_env_checker=True)
+
+
 class Senses(gym.ObservationWrapper):
     """Presents any environment with discrete actions as the agent's two senses: no body, and a flat world."""
 
@@ -175,10 +211,7 @@ class Senses(gym.ObservationWrapper):
         super().__init__(env)
         if not isinstance(env.action_space, spaces.Discrete):
             raise ValueError(f"env must have discrete actions, not {env.action_space}")
-        self.space = env.observation_space
-        if isinstance(self.space, spaces.Dict):  # Minigrid's mission, for one, is text
-            numeric = (spaces.Box, spaces.Discrete, spaces.MultiBinary, spaces.MultiDiscrete)
-            self.space = spaces.Dict({name: part for name, part in self.space.items() if isinstance(part, numeric)})
+        self.space = numeric_part(env.observation_space)
         self.observation_space = _senses(1, spaces.flatdim(self.space))
 
     def observation(self, observation: Any) -> Observation:
@@ -190,4 +223,4 @@ def make_worlds(env: str = "") -> list[gym.Env]:
     """The safe and the dangerous testbed, or the Gymnasium environment with this id, or `module:id`."""
     if not env:
         return [HazardWorld(1, 0.02), HazardWorld(5, 0.04)]
-    return [Senses(gym.make(f"minigrid:{env}" if env.startswith(("MiniGrid-", "BabyAI-")) else env))]
+    return [Senses(make_env(env))]
