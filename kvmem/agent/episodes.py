@@ -13,7 +13,7 @@ from torch import Tensor
 
 from kvmem.agent.policies import Policy
 from kvmem.agent.worlds import numeric_part
-from kvmem.memory.learnt import SlotState
+from kvmem.memory.learnt import SlotState, squash
 
 SPAN = 512  # steps; a longer episode goes on in the next batch, with its memory but without its gradients
 MOST_ACTIONS = 4096
@@ -84,7 +84,7 @@ class Lives:
     def _sensed(self, restarted: np.ndarray) -> Tensor:
         if not np.isfinite(self.rows).all():
             raise ValueError("env gave an observation or a reward that is not finite")
-        return self.sense(torch.from_numpy(self.rows).asinh(), torch.tensor(restarted))  # asinh tames large values
+        return self.sense(squash(torch.from_numpy(self.rows)), torch.tensor(restarted))
 
     def _begin(self, policy: Policy) -> tuple[Tensor, Any]:
         ended = torch.tensor(self.ended)

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-WIDTH = 128
+FEATURES = 64  # what a memory is given
+HIDDEN = 128
 
 
 class NoMemory(nn.Module):
@@ -26,11 +27,11 @@ class NoMemory(nn.Module):
 
 
 class Gru(NoMemory):
-    output_dim = WIDTH
+    output_dim = HIDDEN
 
     def __init__(self) -> None:
         super().__init__()
-        self.gru = nn.GRU(WIDTH, WIDTH, batch_first=True)
+        self.gru = nn.GRU(FEATURES, HIDDEN, batch_first=True)
 
     def forward(self, inputs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         outputs, last = self.gru(inputs, state[None])
@@ -38,30 +39,28 @@ class Gru(NoMemory):
 
 
 class Policy(nn.Module):
-    """Embeds its inputs, passes them through `memory`, and gives the actions' logits and a value from both."""
+    """Gives the actions' log-probabilities and a value, from the inputs and from what `memory` makes of them."""
 
     def __init__(self, inputs: int, actions: int, memory: Any) -> None:
         super().__init__()
-        self.embed = nn.Sequential(nn.Linear(inputs, WIDTH), nn.LayerNorm(WIDTH), nn.LeakyReLU(0.3))
-        self.remember = nn.Sequential(nn.Linear(inputs, WIDTH), nn.LayerNorm(WIDTH))
+        # Two embeddings, since acting learns to ignore a cue that only the memory can use.
+        self.to_act = nn.Sequential(nn.Linear(inputs, FEATURES), nn.LayerNorm(FEATURES), nn.LeakyReLU(0.3))
+        self.to_remember = nn.Sequential(nn.Linear(inputs, FEATURES), nn.LayerNorm(FEATURES))
         self.memory = memory
-        last = nn.Linear(WIDTH, actions + 1)
+        last = nn.Linear(HIDDEN, actions + 1)
         last.weight.data *= 0.1  # so that every action starts about as likely
-        self.head = nn.Sequential(nn.Linear(WIDTH + memory.output_dim, WIDTH), nn.ReLU(), last)
+        self.head = nn.Sequential(nn.Linear(FEATURES + memory.output_dim, HIDDEN), nn.ReLU(), last)
 
-    def _decide(self, features: Tensor, read: Tensor) -> tuple[Tensor, Tensor]:
-        outputs = self.head(torch.cat([features, read], -1))
+    def _decide(self, inputs: Tensor, read: Tensor) -> tuple[Tensor, Tensor]:
+        outputs = self.head(torch.cat([self.to_act(inputs), read], -1))
         return outputs[..., :-1].log_softmax(-1), outputs[..., -1]
 
     def step(self, inputs: Tensor, state: Any) -> tuple[Tensor, Tensor, Any]:
         """Log-probabilities [lives, actions], values [lives] and the memory's next state."""
-        features = self.embed(inputs)
-        read, state = self.memory.step(self.remember(inputs), state)
-        return *self._decide(features, read), state
+        read, state = self.memory.step(self.to_remember(inputs), state)
+        return *self._decide(inputs, read), state
 
     def forward(self, inputs: Tensor, state: Any, placed: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The same over [lives, steps, inputs]."""
-        features = self.embed(inputs)
-        x = self.remember(inputs)
-        read, _ = self.memory(x, state) if placed is None else self.memory(x, state, placed=placed)
-        return self._decide(features, read)
+        known = {} if placed is None else {"placed": placed}
+        return self._decide(inputs, self.memory(self.to_remember(inputs), state, **known)[0])

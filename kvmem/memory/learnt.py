@@ -12,16 +12,18 @@ from kvmem.memory.addressing import Probe, SlotMemory
 from kvmem.memory.writing import blend, place
 
 FREQUENCIES = 16  # of the clock
-SHARPNESS = 6.0
+SHARPNESS = 6.0  # the read by likeness starts at this × the cosine
+FADE = 0.01  # a step, at first
+QUERY_GAIN = 0.1  # queries learn slowly, or noise makes them sharp before the reward can say where they should point
+GATE_SHIFT = -2.0  # gates start mostly shut, which leaves room for a step that matters to outweigh many
 LEAST_GATE = 1e-4  # keeps a slot's mean defined
 EMPTY = -1e4  # the score of a slot that holds nothing
 BLOCK = 128  # steps computed side by side; cost within a block is quadratic
-TS = 0.5
-QS = 0.06
-FI = -4.5
-GI = -2.0
-FS = 0.1
-GS = 1.0
+
+
+def squash(values: Tensor) -> Tensor:
+    """Linear near 0, logarithmic far from it."""
+    return values.clamp(min=0).log1p() - (values.clamp(min=0) - values).log1p()
 
 
 @dataclass(frozen=True)
@@ -29,9 +31,9 @@ class SlotState:
     """What a batch of episodes has written so far. `state[rows]` selects episodes."""
 
     slots: Tensor  # [batch, slots, key + value], each the gate-weighted mean of its writes
-    mass: Tensor  # [batch, slots], the sum of those gates; 0 in an empty slot
+    mass: Tensor  # [batch, slots], the sum of those gates, faded; 0 in an empty slot
     written: Tensor  # [batch, slots], the time of the last write
-    clocks: Tensor  # [batch, slots, clock], that time as sines and cosines
+    clocks: Tensor  # [batch, slots, clock], that time as cosines and sines
     time: Tensor  # [batch], steps since the episode began
     placed: Tensor  # [batch, 2], the last write's slot, and whether it replaced what was there
 
@@ -39,11 +41,11 @@ class SlotState:
         return type(self)(*(part[rows] for part in vars(self).values()))
 
     def detach(self) -> Self:
-        return replace(self, slots=self.slots.detach(), mass=self.mass.detach())
+        return type(self)(*(part.detach() for part in vars(self).values()))
 
 
 class LearntMemory(SlotMemory):
-    """Each step writes its input to one of `num_slots` slots, and then reads them by attention.
+    """Each step reads `num_slots` slots by attention, and then writes its input to one of them.
 
     `step` acts, at a constant cost. Calling the module passes over whole sequences, with the same outputs. Neither
     changes the state that it is given.
@@ -58,7 +60,7 @@ class LearntMemory(SlotMemory):
         num_slots: int = 64,
         *,
         key_dim: int = 32,
-        value_dim: int = 32,
+        value_dim: int = 16,
         novelty: float = 0.6,
         patience: float = 64.0,
     ) -> None:
@@ -66,19 +68,15 @@ class LearntMemory(SlotMemory):
         if min(input_dim, output_dim, num_slots, key_dim, value_dim, patience) <= 0:
             raise ValueError("input_dim, output_dim, num_slots, key_dim, value_dim and patience must be positive")
         self.input_dim, self.output_dim, self.num_slots = input_dim, output_dim, num_slots
-        self.novelty, self.patience = novelty, patience
-        self.widths = [key_dim, value_dim]
+        self.novelty, self.patience, self.widths = novelty, patience, [key_dim, value_dim]
         self.key, self.value, self.gate = (nn.Linear(input_dim, width) for width in (key_dim, value_dim, 1))
-        self.query = nn.Linear(input_dim, key_dim)
+        self.query = nn.Linear(input_dim, key_dim + value_dim + 4 * FREQUENCIES)
         nn.init.zeros_(self.query.weight)
         nn.init.zeros_(self.query.bias)
         self.log_sharpness = nn.Parameter(torch.tensor(math.log(SHARPNESS)))
-        self.time_query = nn.Linear(input_dim, key_dim + 4 * FREQUENCIES)
-        nn.init.zeros_(self.time_query.weight)
-        nn.init.zeros_(self.time_query.bias)
-        self.log_fade = nn.Parameter(torch.tensor(FI))
+        self.log_fade = nn.Parameter(torch.tensor(math.log(FADE)))
         self.read_gate = nn.Linear(input_dim, 3 * value_dim)
-        self.output = nn.Linear(3 * value_dim, output_dim)
+        self.output = nn.Linear(4 * value_dim, output_dim)
         self.on_write = Probe()  # (slot in each episode, payload)
         # Denser at the slow end, and with no common period.
         self.register_buffer("frequencies", math.pi * ((torch.arange(FREQUENCIES) + 0.5) / FREQUENCIES) ** 1.5)
@@ -98,36 +96,39 @@ class LearntMemory(SlotMemory):
         phase = time[..., None] * self.frequencies
         return torch.cat([phase.cos(), phase.sin()], -1)
 
-    def writes(self, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """For inputs [..., input_dim]: the payloads (key, then value), their gates, and their rates of fading."""
-        payloads = torch.cat([F.normalize(self.key(inputs), dim=-1), self.value(inputs)], -1)
-        gates = (GS * self.gate(inputs)[..., 0] + GI).sigmoid() + LEAST_GATE
-        return payloads, gates, self.log_fade.exp().expand_as(gates)
+    def _kept(self, age: Tensor) -> Tensor:
+        """The share of a write's weight that is left when another joins it this many steps later."""
+        return (-self.log_fade.exp() * age.clamp(min=0)).exp()
 
-    def _matches(self, inputs: Tensor, clock: Tensor, keys: Tensor, values: Tensor, clocks: Tensor) -> Tensor:
-        """[batch, steps, 2, slots]: one read asks by likeness, and the other by time."""
-        like = F.normalize(self.key(inputs) + QS * self.query(inputs), dim=-1) * self.log_sharpness.exp()
-        kind, a, b, c, d = (QS * self.time_query(inputs)).split([keys.shape[-1], *[FREQUENCIES] * 4], -1)
-        # A 2×2 matrix a frequency, so that a query can point at any shift or reflection of the present time.
-        cos, sin = clock.chunk(2, -1)
-        when = torch.cat([a * cos + b * sin, c * cos + d * sin], -1)
-        return torch.stack([like @ keys.mT, kind @ values.mT + when @ clocks.mT], -2)
+    def writes(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """For inputs [..., input_dim]: the payloads (a unit key, then a value), and their gates."""
+        payloads = torch.cat([F.normalize(self.key(inputs), dim=-1), self.value(inputs)], -1)
+        return payloads, (self.gate(inputs)[..., 0] + GATE_SHIFT).sigmoid() + LEAST_GATE
 
     @torch.no_grad()
     def choose(self, state: SlotState, key: Tensor) -> tuple[Tensor, Tensor]:
         """Where a write goes: to an empty slot, or the stalest with a like key, or else the weakest."""
         keys, age = state.slots[..., : self.widths[0]], (state.time[:, None] - state.written).to(key.dtype)
-        is_near = (key[:, None] @ keys.mT)[:, 0] > self.novelty * torch.linalg.vector_norm(keys, dim=-1)
+        is_near = torch.linalg.vecdot(keys, key[:, None]) > self.novelty * torch.linalg.vector_norm(keys, dim=-1)
         return place(is_near & state.mass.all(-1, keepdim=True), age, state.mass.log() - age / self.patience)
 
-    def _write(self, state: SlotState, payload: Tensor, gate: Tensor, fade: Tensor) -> SlotState:
+    def _write(self, state: SlotState, payload: Tensor, gate: Tensor, clock: Tensor) -> SlotState:
         slot, is_novel = self.choose(state, payload[:, : self.widths[0]])
         index = (torch.arange(len(slot), device=slot.device), self.on_write(slot, payload.detach()))
-        kept = torch.where(is_novel, 0, (-fade * (state.time - state.written[index]).clamp(min=0)).exp())
         slots, mass = state.slots.clone(), state.mass.clone()
-        blend(slots, mass, slot, kept, payload, gate)
-        written, clocks = state.written.index_put(index, state.time), state.clocks.index_put(index, self._clock(state.time))
+        blend(slots, mass, slot, self._kept(state.time - state.written[index]) * ~is_novel, payload, gate)
+        written, clocks = state.written.index_put(index, state.time), state.clocks.index_put(index, clock)
         return SlotState(slots, mass, written, clocks, state.time + 1, torch.stack([slot, is_novel], -1))
+
+    def _matches(self, inputs: Tensor, payloads: Tensor, clock: Tensor, slots: Tensor, clocks: Tensor) -> Tensor:
+        """[batch, steps, 2, slots]. One read asks for keys like its own, and the other for a time and a kind of value."""
+        shift, kind, a, b, c, d = (QUERY_GAIN * self.query(inputs)).split([*self.widths, *[FREQUENCIES] * 4], -1)
+        like = F.normalize(payloads[..., : self.widths[0]] + shift * KS, dim=-1) * self.log_sharpness.exp()
+        # A 2×2 matrix a frequency, so that a query can point at any shift or reflection of the present time.
+        cos, sin = clock.chunk(2, -1)
+        when = torch.cat([a * cos + b * sin, c * cos + d * sin], -1)
+        keys, values = slots.split(self.widths, -1)
+        return torch.stack([like @ keys.mT, kind @ values.mT + when @ clocks.mT], -2)
 
     def _weights(self, matches: Tensor, mass: Tensor) -> Tensor:
         """[batch, steps, 3, slots]: the two reads' attention, and the masses themselves, since a softmax cannot count.
@@ -138,10 +139,11 @@ class LearntMemory(SlotMemory):
         scores = matches + mass.clamp(min=LEAST_GATE).log().masked_fill(mass == 0, EMPTY)
         return torch.cat([self.on_weights(self.on_scores(scores).softmax(-1)) * (mass > 0), mass], 2)
 
-    def _output(self, inputs: Tensor, weights: Tensor, values: Tensor, own: Tensor) -> Tensor:
+    def _output(self, inputs: Tensor, payloads: Tensor, gates: Tensor, weights: Tensor, slots: Tensor) -> Tensor:
+        values, own = slots[..., self.widths[0] :], payloads[..., self.widths[0] :]
         like, timed, tally = (weights.flatten(1, 2) @ values).unflatten(1, (-1, 3)).unbind(2)
-        reads = torch.cat([like, timed, (TS * (tally + own)).asinh()], -1)
-        return self.on_read(self.output(reads * self.read_gate(inputs).sigmoid()))
+        reads = torch.cat([like, timed, squash(TS * (tally + gates[..., None] * own))], -1)
+        return self.output(torch.cat([self.on_read(reads) * self.read_gate(inputs).sigmoid(), own], -1))
 
     def _begin(self, inputs: Tensor, state: SlotState | None, axes: list[str]) -> SlotState:
         if inputs.ndim != len(axes) + 1 or inputs.shape[-1] != self.input_dim or not inputs.numel():
@@ -153,11 +155,11 @@ class LearntMemory(SlotMemory):
     def step(self, inputs: Tensor, state: SlotState | None = None) -> tuple[Tensor, SlotState]:
         """inputs [batch, input_dim] → outputs [batch, output_dim], and the next state."""
         state = self._begin(inputs, state, ["batch"])
-        payload, gate, fade = self.writes(inputs)
-        keys, values = state.slots.split(self.widths, -1)
-        weights = self._weights(self._matches(inputs[:, None], self._clock(state.time[:, None]), keys, values, state.clocks), state.mass[:, None])
-        own = (payload[:, self.widths[0]:] * gate[:, None])[:, None]
-        return self._output(inputs[:, None], weights, values, own)[:, 0], self._write(state, payload, gate, fade)
+        inputs, clock = inputs[:, None], self._clock(state.time[:, None])
+        payloads, gates = self.writes(inputs)
+        weights = self._weights(self._matches(inputs, payloads, clock, state.slots, state.clocks), state.mass[:, None])
+        outputs = self._output(inputs, payloads, gates, weights, state.slots)
+        return outputs[:, 0], self._write(state, payloads[:, 0], gates[:, 0], clock[:, 0])
 
     def forward(
         self, inputs: Tensor, state: SlotState | None = None, starts: Tensor | None = None, placed: Tensor | None = None
@@ -179,7 +181,7 @@ class LearntMemory(SlotMemory):
         return torch.cat(outputs, 1), state
 
     @torch.no_grad()
-    def _placements(self, state: SlotState, writes: tuple[Tensor, ...], starts: Tensor) -> Tensor:
+    def _placements(self, state: SlotState, starts: Tensor, *writes: Tensor) -> Tensor:
         placed = []
         for step in range(starts.shape[1]):
             state = self._write(self.reset(state, starts[:, step]), *(part[:, step] for part in writes))
@@ -189,37 +191,40 @@ class LearntMemory(SlotMemory):
     def _block(
         self, inputs: Tensor, state: SlotState, starts: Tensor, placed: Tensor | None
     ) -> tuple[Tensor, SlotState]:
-        """Attention over every version of every slot, masked to those that stood at each step.
+        """Compute every version of every slot at once, and let each step read the versions that it found.
 
-        Version i < slots is slot i as the block found it, and version slots + t is what step t's write left.
+        Version i < slots is slot i as the block began, and version slots + t is what step t's write left.
         """
         size, step = state.mass.shape[1], torch.arange(inputs.shape[1], device=inputs.device)
         version = torch.arange(size + len(step), device=inputs.device)
-        old, new = version[:size], version[size:, None]
+        old, new = version[:size].expand(len(inputs), 1, -1), version[size:, None]
         time = step - torch.where(starts, step, -state.time[:, None]).cummax(1).values
-        clock, (payloads, gates, fades) = self._clock(time), self.writes(inputs)
-        placed = self._placements(state, (payloads, gates, fades), starts) if placed is None else placed
+        clock, (payloads, gates) = self._clock(time), self.writes(inputs)
+        placed = self._placements(state, starts, payloads, gates, clock) if placed is None else placed
         slot, is_novel = placed[..., :1], placed[..., 1:].bool()
         written, clocks = torch.cat([state.written, time], 1), torch.cat([state.clocks, clock], 1)
 
-        standing = torch.where(slot == old, new, old).cummax(1).values  # [batch, steps, slots]
-        found = torch.cat([old.expand(len(inputs), 1, -1), standing[:, :-1]], 1)
+        # A version is the mean of the writes to its slot since the last one that replaced it: those of its origin.
         origin = torch.where((slot == old) & is_novel, new, old).cummax(1).values.gather(2, slot)  # [batch, steps, 1]
-        origins = torch.cat([old.expand(len(inputs), -1), origin[..., 0]], 1)
-        is_part = (origins[:, None] == origin) & (version <= new)
-        kept = (-self.log_fade.exp() * (time[..., None] - written[:, None]).clamp(min=0)).exp()
-        shares = is_part * kept * torch.cat([state.mass, gates], 1)[:, None]
+        is_part = (torch.cat([old, origin.mT], 2) == origin) & (version <= new)  # [batch, steps, versions]
+        shares = is_part * self._kept(time[..., None] - written[:, None]) * torch.cat([state.mass, gates], 1)[:, None]
         totals = shares.sum(-1)
         means = shares @ torch.cat([state.slots, payloads], 1) / totals[..., None]
         versions, masses = torch.cat([state.slots, means], 1), torch.cat([state.mass, totals], 1)
 
-        earliest = torch.where(starts[..., None], new, 0).cummax(1).values
+        standing = torch.cat([old, torch.where(slot == old, new, old)], 1).cummax(1).values  # [batch, steps + 1, slots]
+        earliest = torch.where(starts[..., None], new, 0).cummax(1).values  # older versions are another episode's
+        found, last = standing[:, :-1], standing[:, -1]
         mass = masses.gather(1, found.flatten(1)).view_as(found) * (found >= earliest)
-        keys, values = versions.split(self.widths, -1)
         index = found[:, :, None].expand(-1, -1, 3, -1)
-        weights = self._weights(self._matches(inputs, clock, keys, values, clocks).gather(3, index[:, :, :2]), mass)
-        own = payloads[..., self.widths[0]:] * gates[..., None]
-        outputs = self._output(inputs, weights.new_zeros(*index.shape[:3], len(version)).scatter(3, index, weights), values, own)
+        matches = self._matches(inputs, payloads, clock, versions, clocks).gather(3, index[:, :, :2])
+        weights = self._weights(matches, mass)
+        weights = weights.new_zeros(*index.shape[:3], len(version)).scatter_(3, index, weights)
 
-        last = (torch.arange(len(inputs), device=inputs.device)[:, None], standing[:, -1])
-        return outputs, SlotState(versions[last], masses[last] * (last[1] >= earliest[:, -1]), written[last], clocks[last], time[:, -1] + 1, placed[:, -1])
+        left = (torch.arange(len(inputs), device=inputs.device)[:, None], last)
+        mass = masses[left] * (last >= earliest[:, -1])
+        state = SlotState(versions[left], mass, written[left], clocks[left], time[:, -1] + 1, placed[:, -1])
+        return self._output(inputs, payloads, gates, weights, versions), state
+
+
+KS, TS = 0.25, 0.5
