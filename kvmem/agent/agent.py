@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from kvmem.agent.networks import LATENT, STATE, Encoder, Predictor, mlp
+from kvmem.agent.networks import LATENT, STATE, Encoder, Predictor
 from kvmem.memory.context import REPAIRED, ContextMemory, MemoryDesign
 
 WRITE_MODES = ("off", "train_only", "sense_only", "both")
-GAIN = 10  # brings centred states to about unit size, so that the policy and the GRU learn from them quickly
 SLEEP_WRITES = 8
+SLEEP_ROOM = 2  # slots that sleep empties; merging loses detail, so it goes no further
 REPLAY = 256  # states; older ones come from an encoder that has since moved on
 
 
@@ -35,7 +35,6 @@ class AgentConfig:
     horizon: int = 20  # steps that the predictor predicts
     predictor_hidden: int = 128
     predictor_layers: int = 3
-    recurrent: int = 0  # width of a GRU that takes the read's place in the policy
 
     def __post_init__(self) -> None:
         if self.sd016_writepath_mode not in WRITE_MODES:
@@ -60,19 +59,15 @@ class Agent(nn.Module):
             cue_dim=LATENT,
             banks=config.lives if config.lives > 1 else None,
         )
-        self.policy = mlp(STATE + config.world_dim, 128, config.actions)
-        self.gru = nn.GRUCell(STATE, config.recurrent) if config.recurrent else None
-        self.context_proj = nn.Linear(config.recurrent or STATE, STATE)
         self.replay: deque[Tensor] = deque(maxlen=REPLAY)
         self.replay_rng = random.Random(int(torch.randint(2**31, ())))
         self.state: Tensor | None = None
-        self.hidden: Tensor | None = None
         self.offline = False
         self.n_writes = self.n_sleep_writes = 0
 
     def reset(self, new_life: bool = False) -> None:
         """Start an episode. A new life also empties the memory and the replay buffer."""
-        self.state = self.hidden = None
+        self.state = None
         if new_life:
             self.context_memory.clear()
             self.replay.clear()
@@ -118,22 +113,13 @@ class Agent(nn.Module):
         action_bias = self.cue_action_proj(torch.cat([context, state[..., LATENT:]], -1))
         return action_bias, self.cue_terrain_proj(context).sigmoid()
 
-    def action_values(self, state: Tensor, world: Tensor) -> Tensor:
-        """[lives, actions]. The policy sees the world and the read, so what the body felt reaches it only by memory."""
-        centre = self.context_memory.centre
-        if self.gru is None:
-            context = (self.cue_context(state) - centre) * GAIN
-        else:
-            context = self.hidden = self.gru((state - centre) * GAIN, self.hidden)
-        return self.policy(torch.cat([self.context_proj(context), world], -1))
-
     def run_sws_schema_pass(self) -> int:
         """Sleep: write evenly spaced buffered states directly, then consolidate. Returns the number of writes."""
         was_offline, self.offline = self.offline, True
         picks = torch.linspace(0, len(self.replay) - 1, min(SLEEP_WRITES, len(self.replay))).long().tolist()
         for pick in picks:
             self.context_memory.write(self.replay[pick])
-        self.context_memory.consolidate()
+        self.context_memory.consolidate(SLEEP_ROOM)
         self.offline = was_offline
         self.n_sleep_writes += len(picks)
         return len(picks)

@@ -111,7 +111,8 @@ def held_out_states(agent: Agent, worlds: list[gym.Env], seed: int, count: int =
 def measure(agent: Agent, states: Tensor) -> dict[str, float]:
     """The specification's metrics on the cue path, and how much of a state can be read back."""
     memory = agent.context_memory
-    scores = dot_scores(*memory.address(states[:, LATENT:]))
+    queries, keys = memory.address(states[:, LATENT:])
+    scores, weights = dot_scores(queries, keys), memory.attend(queries, keys)
     content = F.linear(memory.memory, memory.key_proj.weight)
     bias = memory.key_proj(torch.zeros_like(memory.memory[0]))
     with scrambled(memory):
@@ -119,9 +120,9 @@ def measure(agent: Agent, states: Tensor) -> dict[str, float]:
     reads = agent.cue_context(states)
     return {
         "n_writes": agent.n_writes,
-        "attn_entropy_mean": float(metrics.entropy(scores.softmax(-1)).mean()),
+        "attn_entropy_mean": float(metrics.entropy(weights).mean()),
         "slot_diversity": metrics.slot_diversity(memory.memory),
-        "slots_used": metrics.slots_used(scores),
+        "slots_used": metrics.slots_used(weights),
         "action_class_entropy": metrics.class_entropy(
             agent.cue_outputs(states)[0][:, : agent.config.actions].argmax(-1)
         ),
@@ -141,5 +142,6 @@ def cue_reads(agent: Agent, states: Tensor) -> dict[str, Tensor]:
     """The cue path's reads of these states, as `diagnose` takes them. With several lives, the first life's."""
     memory = agent.context_memory
     queries, keys = memory.address(states[:, LATENT:])
-    slots = memory.memory.view(-1, *keys.shape[-2:])[0]
-    return {"queries": queries, "keys": keys.view(-1, *slots.shape)[0], "values": slots}
+    read = memory.mass[0] > 0 if memory.mass[0].any() else slice(None)
+    keys, slots = (part.view(-1, *keys.shape[-2:])[0, read] for part in (keys, memory.memory))
+    return {"queries": queries, "keys": keys, "values": slots}

@@ -49,7 +49,7 @@ class Watcher:
 
     def __enter__(self) -> Self:
         if isinstance(self.module, SlotMemory):
-            self._handles.append(self.module.on_scores.register_forward_hook(lambda _, seen, __: self._read(*seen[1:])))
+            self._handles.append(self.module.on_scores.register_forward_hook(self._attended))
             if isinstance(on_write := getattr(self.module, "on_write", None), nn.Module):
                 self._handles.append(on_write.register_forward_hook(self._written))
         if self.scores is not None:
@@ -72,6 +72,10 @@ class Watcher:
                 self._waiting.pop(name).remove()
 
         return hook
+
+    def _attended(self, _: nn.Module, seen: tuple[Tensor, ...], __: Any) -> None:
+        """Of several episodes, follow the first: at any one step, all may rightly read the same slot."""
+        self._read(*(seen[1:] or [seen[0][0]]))
 
     def _scored(self, _: nn.Module, __: Any, output: Any) -> None:
         self._read(output[0] if isinstance(output, tuple) else output, copy=True)

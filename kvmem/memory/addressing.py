@@ -1,5 +1,6 @@
 """How a query picks slots, and the probe points through which that can be observed."""
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -9,9 +10,14 @@ def dot_scores(queries: Tensor, keys: Tensor) -> Tensor:
     return queries @ keys.mT * queries.shape[-1] ** -0.5
 
 
+def unit(vectors: Tensor) -> Tensor:
+    """Zero stays zero in float16 too, where the usual epsilon underflows."""
+    return F.normalize(vectors, dim=-1, eps=max(1e-12, torch.finfo(vectors.dtype).tiny))
+
+
 def cosine_scores(queries: Tensor, keys: Tensor) -> Tensor:
     """Cosines between queries [..., n, d] and keys [..., slots, d]."""
-    return F.normalize(queries, dim=-1) @ F.normalize(keys, dim=-1).mT
+    return unit(queries) @ unit(keys).mT
 
 
 class Probe(nn.Module):
@@ -26,10 +32,11 @@ class SlotMemory(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.on_scores = Probe()  # (scores, queries, keys)
+        self.on_scores = Probe()  # (scores, queries, keys), or only scores [episodes, ..., slots] where keys keep changing
         self.on_weights = Probe()  # (attention weights)
         self.on_read = Probe()  # (what the consumer receives)
 
-    def attend(self, queries: Tensor, keys: Tensor, temperature: float = 1.0) -> Tensor:
+    def attend(self, queries: Tensor, keys: Tensor, temperature: float = 1.0, mask: Tensor | None = None) -> Tensor:
         scores = self.on_scores(dot_scores(queries, keys), queries, keys)
+        scores = scores if mask is None else scores.masked_fill(~mask, -torch.inf)
         return self.on_weights((scores / temperature).softmax(-1))

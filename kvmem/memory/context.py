@@ -1,5 +1,6 @@
 """The agent's slot memory. The drafted design and the repaired one are settings of one class."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -7,12 +8,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from kvmem.memory.addressing import Probe, SlotMemory, cosine_scores
+from kvmem.memory.addressing import Probe, SlotMemory, cosine_scores, unit
+from kvmem.memory.writing import blend, place
 
 INIT_STD = 0.01  # as specified
 DRAFTED_WRITE_RATE = 0.1  # as specified
 CENTRE_HORIZON = 50  # states; short enough to follow an encoder that is still learning
-FREE_MASS = 0.1  # a slot whose faded write count is below this holds nothing
+FREE_MASS = 0.1  # a slot whose faded write count is below this is given up when a new state finds no empty one
+LEAST_MASS = 1e-4  # fading stops here, since 0 means empty
+COPY = 0.05  # squared distance ÷ the variance of what is held; merging such states loses about 1% of it
+MUCH_NEARER = 0.25  # a ratio of squared distances
+SHARP_FOR = 16  # slots; with more in use, reads sharpen so that all the others together still weigh little
 
 
 @dataclass(frozen=True)
@@ -40,11 +46,13 @@ class ContextMemory(SlotMemory):
 
     The last `cue_dim` values of a state (by default all) are its address, and the whole state is its content.
     With `banks`, it holds that many independent memories, and states have a leading axis of that length.
+    A tied design's slots hold whole states, so they are at least `latent_dim` wide, whatever `memory_dim` is.
     """
 
     centre: Tensor
     seen: Tensor
     mass: Tensor
+    gap: Tensor
     blank: Tensor
 
     def __init__(
@@ -65,6 +73,7 @@ class ContextMemory(SlotMemory):
             raise ValueError(f"key_bias is {design.key_bias!r}; choose none, zeroed or default")
         self.design, self.latent_dim, self.cue_dim, self.num_slots = design, latent_dim, cue_dim, num_slots
         self.banks = banks or 1
+        memory_dim = max(memory_dim, latent_dim) if design.tied else memory_dim
         slots = torch.randn(num_slots, memory_dim) * INIT_STD
         self.memory = nn.Parameter(slots.repeat(banks, 1, 1) if banks else slots.clone())
         self.query_proj = nn.Linear(latent_dim, memory_dim, bias=not design.tied)
@@ -85,6 +94,8 @@ class ContextMemory(SlotMemory):
         self.register_buffer("centre", torch.zeros(latent_dim))
         self.register_buffer("seen", torch.zeros((), dtype=torch.long))
         self.register_buffer("mass", torch.zeros(self.banks, num_slots))
+        # Each slot's squared distance to its nearest when last measured, which finds a close pair without trying all.
+        self.register_buffer("gap", torch.zeros(self.banks, num_slots), persistent=False)
         self.register_buffer("blank", slots)
 
     @torch.no_grad()
@@ -99,10 +110,15 @@ class ContextMemory(SlotMemory):
         """The live slots as [banks, slots, memory_dim], outside autograd."""
         return self.memory.data.view(self.banks, self.num_slots, -1)
 
+    @property
+    def _centres_itself(self) -> bool:
+        """Until `observe` says that states are a drifting stream, each is taken for a thing to keep."""
+        return self.design.tied and self.design.centre and self.design.nearest_write and not self.seen
+
     def _centred(self, state: Tensor) -> Tensor:
         if state.ndim == 0 or state.shape[-1] not in (self.latent_dim, self.cue_dim):
             raise ValueError(f"state has shape {tuple(state.shape)}, but its last axis must be {self.latent_dim} long")
-        return state - self.centre[-state.shape[-1] :]
+        return state.to(self.centre.dtype) - self.centre[-state.shape[-1] :]
 
     def _query(self, state: Tensor) -> Tensor:
         state = self._centred(state)
@@ -110,16 +126,34 @@ class ContextMemory(SlotMemory):
             return F.linear(state[..., -self.cue_dim :], self.query_proj.weight[:, -self.cue_dim :])
         return self.query_proj(state) if state.shape[-1] == self.latent_dim else self.cue_query_proj(state)
 
+    def _held(self) -> Tensor:
+        return (self.mass > 0).view(self.memory.shape[:-1])
+
+    def _mean_held(self, rows: Tensor) -> Tensor:
+        """[..., slots, d] → [..., 1, d]. Each slot counts once, however often it was written."""
+        held = (self.mass > 0).view(rows.shape[:-1])
+        return (held / held.sum(-1, keepdim=True).clamp(min=1)).to(rows.dtype)[..., None, :] @ rows
+
     def address(self, state: Tensor) -> tuple[Tensor, Tensor]:
         """The queries and keys of a read of these states or cues, such that its scores are q·k / √d."""
         # A write may land between a read and its backward pass, hence the copy.
         queries, keys = self._query(state), self.key_proj(self.memory.clone())
-        if self.design.cosine:
-            # A state at the centre, as the very first one is, has no direction and would get a gradient of 1 / eps.
-            has_direction = queries.any(-1, keepdim=True)
-            scale = self.design.sharpness * queries.shape[-1] ** 0.5 * has_direction
-            return F.normalize(queries, dim=-1) * scale, F.normalize(keys, dim=-1)
-        return queries, keys
+        if self._centres_itself:
+            mean = self._mean_held(keys)
+            queries, keys = queries - mean, torch.where(self._held()[..., None], keys - mean, keys)
+        if not self.design.cosine:
+            return queries, keys
+        scale: Tensor | float = self.design.sharpness * queries.shape[-1] ** 0.5
+        if self.num_slots > SHARP_FOR:
+            crowd = self._held().sum(-1)[..., None, None].clamp(min=SHARP_FOR)
+            scale = scale * (crowd.log() / math.log(SHARP_FOR)).to(queries.dtype)
+        # A state at the centre, as the very first one is, has no direction and would get a gradient of 1 / eps.
+        return unit(queries) * queries.any(-1, keepdim=True) * scale, unit(keys)
+
+    def attend(self, queries: Tensor, keys: Tensor, temperature: float = 1.0, mask: Tensor | None = None) -> Tensor:
+        """Empty slots are not read, unless nothing is held: then a bank is the specification's random one."""
+        held = self._held()[..., None, :]
+        return super().attend(queries, keys, temperature, held | ~held.any(-1, keepdim=True) if mask is None else mask)
 
     def read(self, state: Tensor) -> Tensor:
         """[..., latent_dim] for states [..., latent_dim] or cues [..., cue_dim]. Reading changes nothing."""
@@ -129,80 +163,110 @@ class ContextMemory(SlotMemory):
             read = mixed @ self.query_proj.weight + self.centre
         else:
             read = self.output_proj(self.value_proj(mixed))
-        return self.on_read(read.view(*state.shape[:-1], -1))
+        return self.on_read(read.view(*state.shape[:-1], self.latent_dim))
+
+    def _checked(self, state: Tensor) -> Tensor:
+        state = state.to(self.centre.dtype)
+        if state.shape[-1:] != (self.latent_dim,) or not state.isfinite().all():
+            raise ValueError(f"state must be finite and [..., {self.latent_dim}]; its shape is {tuple(state.shape)}")
+        return state
 
     @torch.no_grad()
     def observe(self, state: Tensor) -> None:
         """Move the centre towards these states without storing them. What the slots hold moves with it."""
-        if self.design.centre:
-            states = state.reshape(-1, self.latent_dim)
+        states = self._checked(state).reshape(-1, self.latent_dim)
+        if self.design.centre and len(states):
+            if self._centres_itself:  # the first centre is no drift, so what was written must stay where it is
+                self._slots[self.mass > 0] -= self.query_proj(states.mean(0) - self.centre)
             self.seen += 1
             self.centre.lerp_(states.mean(0), 1 / min(int(self.seen), CENTRE_HORIZON))
 
     @torch.no_grad()
     def write(self, state: Tensor) -> None:
-        """Store states [..., latent_dim], in order. Until `observe` is first called, they also set the centre."""
-        if state.shape[-1:] != (self.latent_dim,) or not state.isfinite().all():
-            raise ValueError(f"state must be finite and [..., {self.latent_dim}]; its shape is {tuple(state.shape)}")
-        states = state.reshape(self.banks, -1, self.latent_dim)
+        """Store states [..., latent_dim], in order."""
+        if self.banks > 1 and (state.ndim < 2 or len(state) != self.banks):
+            raise ValueError(f"state has shape {tuple(state.shape)}, but its first axis must be the {self.banks} banks")
+        states = self._checked(state).reshape(self.banks, -1, self.latent_dim)
         if self.design.nearest_write:
-            if self.design.centre and not self.seen and state.numel():
-                self._centre_on_writes(states.flatten(0, 1))
             for one in states.unbind(1):
                 self._write_nearest(one)
-        else:
+        elif states.numel():
             self._write_drafted(states)
 
     def _write_drafted(self, states: Tensor) -> None:
         scores = self.query_proj(self._centred(states)) @ self._slots.mT  # [banks, states, slots]
-        worst = scores.mean(1).argmin(-1)
-        self._blend(worst, self.write_gate(states).mean(1), DRAFTED_WRITE_RATE)
-
-    def _centre_on_writes(self, states: Tensor) -> None:
-        """Keep the centre at the mean of what was written, without changing what any slot gives back."""
-        shift = (states.mean(0) - self.centre) * len(states) / (len(states) + self.mass.sum())
-        held = self.mass >= FREE_MASS
-        self.centre += shift
-        self._slots[held] -= F.linear(shift, self.query_proj.weight)
-        if held.all():  # noisy copies of one state look distinct until a second state gives the scale
-            self.consolidate()
+        payload = self.write_gate(states).mean(1)
+        worst = (torch.arange(self.banks, device=states.device), self.on_write(scores.mean(1).argmin(-1), payload))
+        self._slots[worst] = self._slots[worst].lerp(payload, DRAFTED_WRITE_RATE)
 
     def _write_nearest(self, state: Tensor) -> None:
-        self.mass *= self.design.fade
-        free = self.mass < FREE_MASS
-        cosines = cosine_scores(self._query(state)[:, None], self.key_proj(self._slots))[:, 0]
-        best, nearest = cosines.masked_fill(free, -2).max(-1)
-        novel = (best < self.design.novelty) & free.any(-1)
-        slot = torch.where(novel, self.mass.argmin(-1), nearest)[:, None]
-        mass = self.mass.gather(1, slot).masked_fill(novel[:, None], 0) + 1
-        self.mass.scatter_(1, slot, mass)
-        self._blend(slot[:, 0], self.query_proj(self._centred(state)), 1 / mass)
+        self.mass.copy_(torch.where(self.mass > LEAST_MASS, self.mass * self.design.fade, self.mass))
+        payload, query = self.query_proj(self._centred(state)).to(state.dtype), self._query(state)[:, None]
+        if self._centres_itself:
+            slot, is_novel = self._place_apart(query)
+            self.on_write(slot, payload - self._mean_held(self._slots)[:, 0])
+        else:
+            cosines = cosine_scores(query, self.key_proj(self._slots))[:, 0]
+            slot, is_novel = place(self._is_near(cosines), cosines, self.mass)
+            self.on_write(slot, payload)
+        blend(self._slots, self.mass, slot, ~is_novel, payload, 1)
 
-    def _blend(self, slot: Tensor, payload: Tensor, rate: Tensor | float) -> None:
-        index = (torch.arange(self.banks, device=slot.device), self.on_write(slot, payload))
-        self._slots[index] = self._slots[index].lerp(payload, rate)
+    def _is_near(self, cosines: Tensor) -> Tensor:
+        """With no slot to give up, any is near enough."""
+        has_room = (self.mass < FREE_MASS).any(-1, keepdim=True)
+        return (self.mass > 0) & ((cosines >= self.design.novelty) | ~has_room)
+
+    def _place_apart(self, query: Tensor) -> tuple[Tensor, Tensor]:
+        """While a slot is empty, only a copy merges. When none is, two slots much nearer to each other make room."""
+        keys, banks = self._slots.float(), torch.arange(self.banks, device=query.device)
+        if self.cue_dim < self.latent_dim:
+            keys = self.key_proj(self._slots).float()
+
+        def distances_to(point: Tensor) -> Tensor:
+            return torch.linalg.vector_norm(keys - point, dim=-1).square().masked_fill(self.mass == 0, torch.inf)
+
+        mean, distances = self._mean_held(keys), distances_to(query)
+        variance = self._mean_held(distances_to(mean).nan_to_num(posinf=0)[..., None])[:, 0]
+        is_near = distances <= COPY * variance
+        if (is_full := self.mass.all(-1) & ~is_near.any(-1)).any():
+            drop = self.gap.argmin(-1)
+            gap, keep = distances_to(keys[banks, drop, None]).scatter(1, drop[:, None], torch.inf).min(-1)
+            self.gap[banks, drop] = gap.to(self.gap.dtype)
+            merges = is_full & (gap < MUCH_NEARER * distances.amin(-1))
+            is_near |= self._is_near(cosine_scores(query - mean, keys - mean)[:, 0]) & (is_full & ~merges)[:, None]
+            self._merge(banks[merges], keep[merges], drop[merges])
+        slot, is_novel = place(is_near, -distances, self.mass)
+        self.gap[banks[is_novel], slot[is_novel]] = distances.amin(-1)[is_novel].to(self.gap.dtype)
+        return slot, is_novel
+
+    def _merge(self, bank: Tensor, keep: Tensor, drop: Tensor) -> None:
+        self.mass[bank, keep] += self.mass[bank, drop]
+        share = (self.mass[bank, drop] / self.mass[bank, keep])[:, None]
+        self._slots[bank, keep] = self._slots[bank, keep].lerp(self._slots[bank, drop], share)
+        self._slots[bank, drop], self.mass[bank, drop] = self.blank[drop], 0
 
     @torch.no_grad()
-    def consolidate(self) -> int:
-        """Merge slots that hold one address, closest pair first. Returns how many slots that freed."""
+    def consolidate(self, room: int | None = None) -> int:
+        """Merge slots that hold one address, closest pair first, or only until `room` slots of a bank are empty.
+
+        Returns how many slots that freed.
+        """
         freed = 0
         while self.design.consolidate:
-            keys, held = self.key_proj(self._slots), self.mass >= FREE_MASS
+            keys, held = self.key_proj(self._slots), self.mass > 0
+            keys = keys - self._mean_held(keys) if self._centres_itself else keys
             held_pairs = (held[:, None] & held[..., None]).triu(1)
-            cosines = cosine_scores(keys, keys).masked_fill(~held_pairs, -2)
-            best, pair = cosines.flatten(1).max(-1)
-            bank = (best > self.design.duplicate).nonzero()[:, 0]
+            best, pair = cosine_scores(keys, keys).masked_fill(~held_pairs, -2).flatten(1).max(-1)
+            is_crowded = (~held).sum(-1) < (self.num_slots if room is None else room)
+            bank = ((best > self.design.duplicate) & is_crowded).nonzero()[:, 0]
             if not len(bank):
                 break
-            keep, drop = (bank, pair[bank] // self.num_slots), (bank, pair[bank] % self.num_slots)
-            self.mass[keep] += self.mass[drop]
-            self._slots[keep] = self._slots[keep].lerp(self._slots[drop], (self.mass[drop] / self.mass[keep])[:, None])
-            self._slots[drop], self.mass[drop] = self.blank[drop[1]], 0
+            self._merge(bank, pair[bank] // self.num_slots, pair[bank] % self.num_slots)
             freed += len(bank)
         return freed
 
     @torch.no_grad()
-    def clear(self) -> None:
-        """Forget everything that was written."""
-        self._slots.copy_(self.blank)
-        self.mass.zero_()
+    def clear(self, banks: int | list[int] | Tensor | None = None) -> None:
+        """Forget everything that was written: in every bank, or in those that an index or a mask picks."""
+        chosen = slice(None) if banks is None else [banks] if isinstance(banks, int) else banks
+        self._slots[chosen], self.mass[chosen] = self.blank, 0
