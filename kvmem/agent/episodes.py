@@ -15,7 +15,7 @@ from kvmem.agent.policies import Policy
 from kvmem.agent.worlds import numeric_part
 from kvmem.memory.learnt import SlotState, squash
 
-SPAN = 512  # steps; a longer episode goes on in the next batch, with its memory but without its gradients
+SPAN = 128  # steps; a longer episode goes on in the next batch, with its memory but without its gradients
 MOST_ACTIONS = 4096
 Sense = Callable[[Tensor, Tensor], Tensor]
 

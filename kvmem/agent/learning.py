@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
@@ -12,13 +13,13 @@ from kvmem.agent.episodes import SPAN, Episodes, Lives
 from kvmem.agent.policies import Policy
 
 HELD_OUT = 10**9  # added to a seed, for episodes that training never plays
-LONGEST_TEST = 20 * SPAN  # steps; a greedy policy may never end its episode
+LONGEST_TEST = 80 * SPAN  # steps; a greedy policy may never end its episode
 
 
 @dataclass(frozen=True)
 class Schedule:
     steps: int
-    rate: float = 0.003
+    rate: float = 0.004  # falls to 0 over the last third
     discount: float = 0.7
     trace: float = 0.5  # λ of generalised advantage estimation
     epochs: int = 2
@@ -34,21 +35,23 @@ def advantages_of(episodes: Episodes, schedule: Schedule, reward_unit: float) ->
     return advantages
 
 
+def outcome(*spans: Episodes) -> dict[str, float]:
+    """Negative and positive rewards a step, each counted apart from the other."""
+    rewards = torch.cat([span.rewards[span.live] for span in spans])
+    return {"harm_per_tick": float((-rewards).relu().mean()), "reward_per_tick": float(rewards.relu().mean())}
+
+
 def train(
-    policy: Policy,
-    lives: Lives,
-    loss: Callable[[Policy, Episodes, Tensor, float], Tensor],
-    schedule: Schedule,
-    measure: Callable[[Episodes], dict[str, float]] = lambda _: {},
+    policy: Policy, lives: Lives, loss: Callable[[Policy, Episodes, Tensor], Tensor], schedule: Schedule
 ) -> pd.DataFrame:
-    """Play a batch, descend `loss(policy, episodes, advantages, share of steps left)`, and repeat. A row a batch."""
+    """Play a batch, descend `loss(policy, episodes, advantages)`, and repeat. Returns a row a batch."""
     parameters = list(policy.parameters())
     optimiser = torch.optim.AdamW(parameters, lr=schedule.rate, fused=True)
     curve, steps = [], 0
     with tqdm(total=schedule.steps, unit="step", unit_scale=True, leave=False) as progress:
         while steps < schedule.steps:
             left = 1 - steps / schedule.steps
-            optimiser.param_groups[0]["lr"] = schedule.rate * min(1, 2 * left)
+            optimiser.param_groups[0]["lr"] = schedule.rate * min(1, 3 * left)
             episodes = lives.play(policy)
             played = int(episodes.live.sum())
             advantages = advantages_of(episodes, schedule, lives.largest_reward or 1)
@@ -57,20 +60,24 @@ def train(
                 for chosen in torch.randperm(len(advantages), generator=lives.generator).tensor_split(count):
                     some = episodes[chosen]
                     optimiser.zero_grad()
-                    loss(policy, some, advantages[chosen, : some.live.shape[1]], left).backward()
+                    loss(policy, some, advantages[chosen, : some.live.shape[1]]).backward()
                     torch.nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
                     optimiser.step()
             progress.update(min(played, schedule.steps - steps))
             steps += played
             ended = pd.Series(lives.returns[lives.ended])
-            curve.append({"step": steps, "return_mean": ended.mean(), **measure(episodes)})
+            curve.append({"step": steps, "return_mean": ended.mean(), **outcome(episodes)})
     return pd.DataFrame(curve)
 
 
-def evaluate(policy: Policy, lives: Lives, seed: int) -> list[Episodes]:
-    """One new episode in each life, under the greedy policy, span by span. `lives.returns` then holds their returns."""
-    lives.restart(HELD_OUT + seed)
-    spans = [lives.play(policy, greedy=True)]
-    while not lives.ended.all() and len(spans) * SPAN < LONGEST_TEST:
-        spans.append(lives.play(policy, greedy=True, begin=False))
-    return spans
+def evaluate(policy: Policy, lives: Lives, seed: int, rounds: int = 1) -> tuple[np.ndarray, list[Episodes]]:
+    """In each round, one new episode in each life, under the greedy policy. Returns their returns, and their steps."""
+    returns, spans = [], []
+    for number in range(rounds):
+        lives.restart(HELD_OUT + seed * rounds + number)
+        for span in range(LONGEST_TEST // SPAN):
+            spans.append(lives.play(policy, greedy=True, begin=span == 0))
+            if lives.ended.all():
+                break
+        returns.append(lives.returns)
+    return np.concatenate(returns), spans

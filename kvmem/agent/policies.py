@@ -32,6 +32,8 @@ class Gru(NoMemory):
     def __init__(self) -> None:
         super().__init__()
         self.gru = nn.GRU(FEATURES, HIDDEN, batch_first=True)
+        # Units start with time constants from 1 to 64 steps (Tallec and Ollivier 2018), not all with 2.
+        self.gru.bias_hh_l0.data[HIDDEN : 2 * HIDDEN] = torch.linspace(1, 64, HIDDEN).log()
 
     def forward(self, inputs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         outputs, last = self.gru(inputs, state[None])
@@ -49,7 +51,7 @@ class Policy(nn.Module):
         self.memory = memory
         last = nn.Linear(HIDDEN, actions + 1)
         last.weight.data *= 0.1  # so that every action starts about as likely
-        self.head = nn.Sequential(nn.Linear(FEATURES + memory.output_dim, HIDDEN), nn.ReLU(), last)
+        self.head = nn.Sequential(nn.Linear(FEATURES + memory.output_dim, HIDDEN), nn.LayerNorm(HIDDEN), nn.ReLU(), last)
 
     def _decide(self, inputs: Tensor, read: Tensor) -> tuple[Tensor, Tensor]:
         outputs = self.head(torch.cat([self.to_act(inputs), read], -1))

@@ -14,6 +14,7 @@ from kvmem.diagnosis.report import Finding, Report
 from kvmem.diagnosis.snapshot import diagnose
 from kvmem.diagnosis.writes import MIN_WRITES, write_faults
 from kvmem.memory.addressing import SlotMemory
+from kvmem.memory.learnt import LearntMemory
 
 COLLAPSES = {"single_slot", "identical_keys"}
 WINDOW = 128  # reads that a periodic check gathers
@@ -157,7 +158,9 @@ class Watcher:
             findings.append(Finding("no_writes", "writes", 0, "over 0"))
         elif self.n_writes >= MIN_WRITES:
             payloads = finite("payload", torch.stack(list(self._payloads))) if len(self._payloads) > 1 else None
-            findings += write_faults(torch.tensor(self._slots), payloads)
+            # Where each write brings its own key, a slot's number means nothing, and taking turns is no fault.
+            harmless = ["round_robin"] if isinstance(self.module, LearntMemory) else []
+            findings += [f for f in write_faults(torch.tensor(self._slots), payloads) if f.code not in harmless]
             series |= {"writes": list(self._slots)} | ({} if payloads is None else {"payloads": payloads[-12:]})
         elif self.n_writes:
             doubts.append(f"writes: {self.n_writes} are too few; at least {MIN_WRITES} are needed")

@@ -217,7 +217,11 @@ class ContextMemory(SlotMemory):
         return (self.mass > 0) & ((cosines >= self.design.novelty) | ~has_room)
 
     def _place_apart(self, query: Tensor) -> tuple[Tensor, Tensor]:
-        """While a slot is empty, only a copy merges. When none is, two slots much nearer to each other make room."""
+        """While a slot is empty, only a copy merges.
+
+        When none is, two slots that are much nearer to each other merge to make room. Failing that, a faded slot is
+        given up, unless the state is much nearer to what is held than that slot is.
+        """
         keys, banks = self._slots.float(), torch.arange(self.banks, device=query.device)
         if self.cue_dim < self.latent_dim:
             keys = self.key_proj(self._slots).float()
@@ -225,15 +229,20 @@ class ContextMemory(SlotMemory):
         def distances_to(point: Tensor) -> Tensor:
             return torch.linalg.vector_norm(keys - point, dim=-1).square().masked_fill(self.mass == 0, torch.inf)
 
+        def twin_of(slot: Tensor) -> tuple[Tensor, Tensor]:
+            gap, twin = distances_to(keys[banks, slot, None]).scatter(1, slot[:, None], torch.inf).min(-1)
+            self.gap[banks, slot] = gap.to(self.gap.dtype)
+            return gap, twin
+
         mean, distances = self._mean_held(keys), distances_to(query)
         variance = self._mean_held(distances_to(mean).nan_to_num(posinf=0)[..., None])[:, 0]
         is_near = distances <= COPY * variance
         if (is_full := self.mass.all(-1) & ~is_near.any(-1)).any():
-            drop = self.gap.argmin(-1)
-            gap, keep = distances_to(keys[banks, drop, None]).scatter(1, drop[:, None], torch.inf).min(-1)
-            self.gap[banks, drop] = gap.to(self.gap.dtype)
+            gap, keep = twin_of(drop := self.gap.argmin(-1))
             merges = is_full & (gap < MUCH_NEARER * distances.amin(-1))
-            is_near |= self._is_near(cosine_scores(query - mean, keys - mean)[:, 0]) & (is_full & ~merges)[:, None]
+            is_lesser_loss = distances < MUCH_NEARER * twin_of(self.mass.argmin(-1))[0][:, None]
+            is_alike = self._is_near(cosine_scores(query - mean, keys - mean)[:, 0])
+            is_near |= (is_alike | is_lesser_loss) & (is_full & ~merges)[:, None]
             self._merge(banks[merges], keep[merges], drop[merges])
         slot, is_novel = place(is_near, -distances, self.mass)
         self.gap[banks[is_novel], slot[is_novel]] = distances.amin(-1)[is_novel].to(self.gap.dtype)

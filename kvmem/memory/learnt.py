@@ -6,15 +6,16 @@ from typing import Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from kvmem.memory.addressing import Probe, SlotMemory
+from kvmem.memory.addressing import Probe, SlotMemory, unit
 from kvmem.memory.writing import blend, place
 
 FREQUENCIES = 16  # of the clock
 SHARPNESS = 6.0  # the read by likeness starts at this × the cosine
 FADE = 0.01  # a step, at first
 QUERY_GAIN = 0.1  # queries learn slowly, or noise makes them sharp before the reward can say where they should point
+SHIFT_GAIN = 0.25  # and the read by likeness leaves its own key more slowly still, or keys stop meaning likeness
+NEEDED = 8.0  # what being read soon is worth, in units of `patience`
 GATE_SHIFT = -2.0  # gates start mostly shut, which leaves room for a step that matters to outweigh many
 LEAST_GATE = 1e-4  # keeps a slot's mean defined
 EMPTY = -1e4  # the score of a slot that holds nothing
@@ -102,33 +103,48 @@ class LearntMemory(SlotMemory):
 
     def writes(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """For inputs [..., input_dim]: the payloads (a unit key, then a value), and their gates."""
-        payloads = torch.cat([F.normalize(self.key(inputs), dim=-1), self.value(inputs)], -1)
+        payloads = torch.cat([unit(self.key(inputs)), self.value(inputs)], -1)
         return payloads, (self.gate(inputs)[..., 0] + GATE_SHIFT).sigmoid() + LEAST_GATE
 
-    @torch.no_grad()
-    def choose(self, state: SlotState, key: Tensor) -> tuple[Tensor, Tensor]:
-        """Where a write goes: to an empty slot, or the stalest with a like key, or else the weakest."""
-        keys, age = state.slots[..., : self.widths[0]], (state.time[:, None] - state.written).to(key.dtype)
-        is_near = torch.linalg.vecdot(keys, key[:, None]) > self.novelty * torch.linalg.vector_norm(keys, dim=-1)
-        return place(is_near & state.mass.all(-1, keepdim=True), age, state.mass.log() - age / self.patience)
+    def _queries(self, inputs: Tensor) -> list[Tensor]:
+        """A shift of the input's own key, a kind of value, and a 2×2 matrix for each frequency of the clock."""
+        return (QUERY_GAIN * self.query(inputs)).split([*self.widths, 4 * FREQUENCIES], -1)
 
-    def _write(self, state: SlotState, payload: Tensor, gate: Tensor, clock: Tensor) -> SlotState:
-        slot, is_novel = self.choose(state, payload[:, : self.widths[0]])
+    @staticmethod
+    def _turned(turn: Tensor, clock: Tensor) -> Tensor:
+        """Those matrices let a query point at any shift or reflection of the present time."""
+        (a, b, c, d), (cos, sin) = turn.chunk(4, -1), clock.chunk(2, -1)
+        return torch.cat([a * cos + b * sin, c * cos + d * sin], -1)
+
+    @torch.no_grad()
+    def choose(self, state: SlotState, key: Tensor, turn: Tensor) -> tuple[Tensor, Tensor]:
+        """Where a write goes: to an empty slot, or the stalest with a like key, or else the weakest.
+
+        A slot that the present query by time would pick within the next `num_slots` steps counts as fresh and strong.
+        """
+        is_full = state.mass.all(-1, keepdim=True)
+        if not is_full.any():
+            return place(is_full, state.mass, state.mass.sign())
+        coming = self._clock(state.time[:, None] + torch.arange(1, self.num_slots + 1, device=key.device))
+        needed = (self._turned(turn[:, None], coming) @ state.clocks.mT).softmax(-1).amax(1)
+        staleness = (state.time[:, None] - state.written) / self.patience - NEEDED * needed
+        keys = state.slots[..., : self.widths[0]]
+        is_near = (key[:, None] @ keys.mT)[:, 0] > self.novelty * torch.linalg.vector_norm(keys, dim=-1)
+        return place(is_near & is_full, staleness, state.mass.log() - staleness)
+
+    def _write(self, state: SlotState, payload: Tensor, gate: Tensor, turn: Tensor, clock: Tensor) -> SlotState:
+        slot, is_novel = self.choose(state, payload[:, : self.widths[0]], turn)
         index = (torch.arange(len(slot), device=slot.device), self.on_write(slot, payload.detach()))
         slots, mass = state.slots.clone(), state.mass.clone()
         blend(slots, mass, slot, self._kept(state.time - state.written[index]) * ~is_novel, payload, gate)
         written, clocks = state.written.index_put(index, state.time), state.clocks.index_put(index, clock)
         return SlotState(slots, mass, written, clocks, state.time + 1, torch.stack([slot, is_novel], -1))
 
-    def _matches(self, inputs: Tensor, payloads: Tensor, clock: Tensor, slots: Tensor, clocks: Tensor) -> Tensor:
-        """[batch, steps, 2, slots]. One read asks for keys like its own, and the other for a time and a kind of value."""
-        shift, kind, a, b, c, d = (QUERY_GAIN * self.query(inputs)).split([*self.widths, *[FREQUENCIES] * 4], -1)
-        like = F.normalize(payloads[..., : self.widths[0]] + shift * KS, dim=-1) * self.log_sharpness.exp()
-        # A 2×2 matrix a frequency, so that a query can point at any shift or reflection of the present time.
-        cos, sin = clock.chunk(2, -1)
-        when = torch.cat([a * cos + b * sin, c * cos + d * sin], -1)
-        keys, values = slots.split(self.widths, -1)
-        return torch.stack([like @ keys.mT, kind @ values.mT + when @ clocks.mT], -2)
+    def _matches(self, queries: list[Tensor], payloads: Tensor, clock: Tensor, slots: Tensor, clocks: Tensor) -> Tensor:
+        """[batch, steps, 2, slots]. One read asks for keys like its own, the other for a time and a kind of value."""
+        (shift, kind, turn), (keys, values) = queries, slots.split(self.widths, -1)
+        like = unit(payloads[..., : self.widths[0]] + SHIFT_GAIN * shift) * self.log_sharpness.exp()
+        return torch.stack([like @ keys.mT, kind @ values.mT + self._turned(turn, clock) @ clocks.mT], -2)
 
     def _weights(self, matches: Tensor, mass: Tensor) -> Tensor:
         """[batch, steps, 3, slots]: the two reads' attention, and the masses themselves, since a softmax cannot count.
@@ -142,7 +158,7 @@ class LearntMemory(SlotMemory):
     def _output(self, inputs: Tensor, payloads: Tensor, gates: Tensor, weights: Tensor, slots: Tensor) -> Tensor:
         values, own = slots[..., self.widths[0] :], payloads[..., self.widths[0] :]
         like, timed, tally = (weights.flatten(1, 2) @ values).unflatten(1, (-1, 3)).unbind(2)
-        reads = torch.cat([like, timed, squash(TS * (tally + gates[..., None] * own))], -1)
+        reads = torch.cat([like, timed, squash(tally + gates[..., None] * own)], -1)
         return self.output(torch.cat([self.on_read(reads) * self.read_gate(inputs).sigmoid(), own], -1))
 
     def _begin(self, inputs: Tensor, state: SlotState | None, axes: list[str]) -> SlotState:
@@ -156,10 +172,10 @@ class LearntMemory(SlotMemory):
         """inputs [batch, input_dim] → outputs [batch, output_dim], and the next state."""
         state = self._begin(inputs, state, ["batch"])
         inputs, clock = inputs[:, None], self._clock(state.time[:, None])
-        payloads, gates = self.writes(inputs)
-        weights = self._weights(self._matches(inputs, payloads, clock, state.slots, state.clocks), state.mass[:, None])
+        (payloads, gates), queries = self.writes(inputs), self._queries(inputs)
+        weights = self._weights(self._matches(queries, payloads, clock, state.slots, state.clocks), state.mass[:, None])
         outputs = self._output(inputs, payloads, gates, weights, state.slots)
-        return outputs[:, 0], self._write(state, payloads[:, 0], gates[:, 0], clock[:, 0])
+        return outputs[:, 0], self._write(state, *(part[:, 0] for part in (payloads, gates, queries[-1], clock)))
 
     def forward(
         self, inputs: Tensor, state: SlotState | None = None, starts: Tensor | None = None, placed: Tensor | None = None
@@ -199,8 +215,8 @@ class LearntMemory(SlotMemory):
         version = torch.arange(size + len(step), device=inputs.device)
         old, new = version[:size].expand(len(inputs), 1, -1), version[size:, None]
         time = step - torch.where(starts, step, -state.time[:, None]).cummax(1).values
-        clock, (payloads, gates) = self._clock(time), self.writes(inputs)
-        placed = self._placements(state, starts, payloads, gates, clock) if placed is None else placed
+        clock, (payloads, gates), queries = self._clock(time), self.writes(inputs), self._queries(inputs)
+        placed = self._placements(state, starts, payloads, gates, queries[-1], clock) if placed is None else placed
         slot, is_novel = placed[..., :1], placed[..., 1:].bool()
         written, clocks = torch.cat([state.written, time], 1), torch.cat([state.clocks, clock], 1)
 
@@ -217,7 +233,7 @@ class LearntMemory(SlotMemory):
         found, last = standing[:, :-1], standing[:, -1]
         mass = masses.gather(1, found.flatten(1)).view_as(found) * (found >= earliest)
         index = found[:, :, None].expand(-1, -1, 3, -1)
-        matches = self._matches(inputs, payloads, clock, versions, clocks).gather(3, index[:, :, :2])
+        matches = self._matches(queries, payloads, clock, versions, clocks).gather(3, index[:, :, :2])
         weights = self._weights(matches, mass)
         weights = weights.new_zeros(*index.shape[:3], len(version)).scatter_(3, index, weights)
 
@@ -225,6 +241,3 @@ class LearntMemory(SlotMemory):
         mass = masses[left] * (last >= earliest[:, -1])
         state = SlotState(versions[left], mass, written[left], clocks[left], time[:, -1] + 1, placed[:, -1])
         return self._output(inputs, payloads, gates, weights, versions), state
-
-
-KS, TS = 0.25, 0.5
