@@ -51,7 +51,9 @@ class Policy(nn.Module):
         self.memory = memory
         last = nn.Linear(HIDDEN, actions + 1)
         last.weight.data *= 0.1  # so that every action starts about as likely
-        self.head = nn.Sequential(nn.Linear(FEATURES + memory.output_dim, HIDDEN), nn.LayerNorm(HIDDEN), nn.ReLU(), last)
+        self.head = nn.Sequential(
+            nn.Linear(FEATURES + memory.output_dim, HIDDEN), nn.LayerNorm(HIDDEN), nn.ReLU(), last
+        )
 
     def _decide(self, inputs: Tensor, read: Tensor) -> tuple[Tensor, Tensor]:
         outputs = self.head(torch.cat([self.to_act(inputs), read], -1))

@@ -32,7 +32,9 @@ class SlotMemory(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.on_scores = Probe()  # (scores, queries, keys), or only scores [episodes, ..., slots] where keys keep changing
+        self.on_scores = (
+            Probe()
+        )  # (scores, queries, keys), or only scores [episodes, ..., slots] where keys keep changing
         self.on_weights = Probe()  # (attention weights)
         self.on_read = Probe()  # (what the consumer receives)
 
