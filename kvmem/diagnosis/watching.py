@@ -14,6 +14,7 @@ from kvmem.diagnosis.report import Finding, Report
 from kvmem.diagnosis.snapshot import diagnose
 from kvmem.diagnosis.writes import MIN_WRITES, write_faults
 from kvmem.memory.addressing import SlotMemory
+from kvmem.memory.learnt import LearntMemory
 
 COLLAPSES = {"single_slot", "identical_keys"}
 WINDOW = 128  # reads that a periodic check gathers
@@ -49,7 +50,7 @@ class Watcher:
 
     def __enter__(self) -> Self:
         if isinstance(self.module, SlotMemory):
-            self._handles.append(self.module.on_scores.register_forward_hook(lambda _, seen, __: self._read(*seen[1:])))
+            self._handles.append(self.module.on_scores.register_forward_hook(self._attended))
             if isinstance(on_write := getattr(self.module, "on_write", None), nn.Module):
                 self._handles.append(on_write.register_forward_hook(self._written))
         if self.scores is not None:
@@ -72,6 +73,10 @@ class Watcher:
                 self._waiting.pop(name).remove()
 
         return hook
+
+    def _attended(self, _: nn.Module, seen: tuple[Tensor, ...], __: Any) -> None:
+        """Of several episodes, follow the first: at any one step, all may rightly read the same slot."""
+        self._read(*(seen[1:] or [seen[0][0]]))
 
     def _scored(self, _: nn.Module, __: Any, output: Any) -> None:
         self._read(output[0] if isinstance(output, tuple) else output, copy=True)
@@ -153,7 +158,9 @@ class Watcher:
             findings.append(Finding("no_writes", "writes", 0, "over 0"))
         elif self.n_writes >= MIN_WRITES:
             payloads = finite("payload", torch.stack(list(self._payloads))) if len(self._payloads) > 1 else None
-            findings += write_faults(torch.tensor(self._slots), payloads)
+            # Where each write brings its own key, a slot's number means nothing, and taking turns is no fault.
+            harmless = ["round_robin"] if isinstance(self.module, LearntMemory) else []
+            findings += [f for f in write_faults(torch.tensor(self._slots), payloads) if f.code not in harmless]
             series |= {"writes": list(self._slots)} | ({} if payloads is None else {"payloads": payloads[-12:]})
         elif self.n_writes:
             doubts.append(f"writes: {self.n_writes} are too few; at least {MIN_WRITES} are needed")
