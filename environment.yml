@@ -2,8 +2,7 @@ name: kvmem
 channels:
   - conda-forge
 dependencies:
-  - python=3.11
-  - pytorch-cpu>=2.13
+  - python=3.15
   - pip
   - pip:
       - -e .[dev]

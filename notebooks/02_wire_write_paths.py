@@ -39,6 +39,7 @@ from kvmem.agent.testbed import Trainer, build_agent, random_walk
 from kvmem.agent.worlds import make_worlds
 from kvmem.diagnosis.metrics import pair_cosine
 from kvmem.memory.context import FREE_MASS
+from kvmem.memory.writing import blend, place
 from kvmem.studies.run import say, show, source
 
 run = kvmem.Run(globals())
@@ -258,10 +259,13 @@ say(f"Three states come back with squared error {errors['tied']:.2g} when tied, 
 # $$n_j \leftarrow n_j + 1, \qquad m_j \leftarrow m_j + \frac{B\,(x - \mu) - m_j}{n_j}$$
 #
 # Every count also *fades* by 1% at each write. So a busy slot can follow a drifting encoder, and one that goes unused
-# falls below 0.1 and is free again.
+# falls below 0.1 and may be given up for a new state. Slots that were never written take no part in a read.
+#
+# That is the rule for a stream of noisy states, which is what an agent has. A memory that is only written, and never
+# told to `observe`, takes each state for a thing to keep, and merges only copies while it has room.
 
 # %%
-source(kvmem.ContextMemory._write_nearest)
+source(kvmem.ContextMemory._write_nearest, place, blend)
 
 
 # %%
@@ -299,7 +303,8 @@ draw_writes(repaired_log)
 # ## Repair: sleep merges duplicates
 #
 # Noise can put one thing in two slots, which matters when slots are scarce. Sleep replays some states and then
-# *consolidates*: while two slots have a cosine over 0.5, they become one, and the other is free.
+# *consolidates*: two slots with a cosine over 0.5 become one, and the other is empty. Merging loses detail, so sleep
+# stops once two slots are empty.
 #
 # $$m_i \leftarrow \frac{n_i\, m_i + n_j\, m_j}{n_i + n_j}$$
 
@@ -309,7 +314,7 @@ source(kvmem.Agent.run_sws_schema_pass, kvmem.ContextMemory.consolidate)
 
 # %%
 def held_states(memory):
-    return (memory.memory @ memory.query_proj.weight)[memory.mass[0] >= FREE_MASS]
+    return (memory.memory @ memory.query_proj.weight)[memory.mass[0] > 0]
 
 
 sleeper = toy_memory()

@@ -148,10 +148,13 @@ def build(arm, env, seed, num_slots=0, count=64):
 # advantage, $V$ the value and $H$ the policy's entropy:
 #
 # $$\mathcal L = -\min\left(\rho A,\ \operatorname{clip}(\rho, 0.8, 1.2)\, A\right)
-# + 0.5\, (V - V_\text{target})^2 - 0.05\, H$$
+# + 0.01\, (V - V_\text{target})^2 - 0.05\, H$$
+#
+# The value's weight is small for a reason. At the usual 0.5, it often takes the read by time for its own ends before
+# the policy has found a use for it, and nothing is ever recalled.
 
 # %%
-CLIP, VALUE_WEIGHT, ENTROPY_WEIGHT = 0.2, 0.5, 0.05
+CLIP, VALUE_WEIGHT, ENTROPY_WEIGHT = 0.2, 0.01, 0.05
 
 
 def ppo_loss(policy, episodes, advantages):
@@ -241,8 +244,8 @@ if has_slots:
     learnt["merged_share"] = 1 - first.placed[..., 1][first.live].float().mean()
     top = weights.amax(-1)[first.live].mean(0)
     say(
-        f"In the first {SPAN} steps, {learnt['merged_share']:.0%} of writes merge. The favourite slot gets {top[0]:.0%} "
-        f"of the read by likeness, and {top[1]:.0%} of the read by time."
+        f"In the first {SPAN} steps, {learnt['merged_share']:.0%} of writes merge. The favourite slot gets "
+        f"{top[0]:.0%} of the read by likeness, and {top[1]:.0%} of the read by time."
     )
 else:
     say(f"Arm {run.arm} has no slots to look into.")

@@ -63,7 +63,7 @@ class Sample:
         # A key component that all slots share cannot change a softmax, but it can drown the rest in rounding.
         return chunk if self.keys is None else dot_scores(chunk, (self.keys - self.keys.mean(0)).to(chunk.dtype))
 
-    def thinned(self, most: int) -> "Sample":
+    def thinned(self, most: int) -> Sample:
         """At most this many reads, drawn from a private random stream."""
         picks = torch.randint(len(self.rows), (most,), generator=torch.Generator().manual_seed(0)).unique()
         kept = slice(None) if len(self.rows) <= most else picks

@@ -34,7 +34,7 @@ class Addressing:
     spread: float  # of scores across slots
 
     @classmethod
-    def of(cls, sample: Sample) -> "Addressing":
+    def of(cls, sample: Sample) -> Addressing:
         winners, entropy, spread = [], 0.0, 0.0
         for scores in map(sample.scores, sample.chunks()):
             best, winner = scores.max(-1)

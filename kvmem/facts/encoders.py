@@ -73,7 +73,7 @@ class Encoder:
         examples = tomllib.loads(shipped("sentence-kinds.toml").read_text("utf-8"))
         kinds = [kind for kind, texts in examples.items() for _ in texts]
         manners = self._manners([text for texts in examples.values() for text in texts])
-        return LogisticRegression(C=100, max_iter=500).fit(manners.numpy(), kinds)
+        return LogisticRegression(alpha=0.01, max_iter=500).fit(manners.numpy(), kinds)
 
     def _kinds(self, sentence: str) -> dict[str, float]:
         """The probability of each kind in `sentence-kinds.toml`."""

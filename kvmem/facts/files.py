@@ -166,7 +166,7 @@ def read_facts(path: str | PathLike, skip_bad: bool = False) -> list[Fact]:
         raise ValueError(f'{path.name} is not UTF-8 text; save it as "CSV UTF-8"') from None
     except json.JSONDecodeError as error:
         raise ValueError(f"{path.name} is not valid JSON: {error}") from None
-    except (zipfile.BadZipFile, KeyError):
+    except zipfile.BadZipFile, KeyError:
         raise ValueError(f"{path.name} is not an xlsx workbook, or is damaged or has a password") from None
     except ValueError as error:
         raise ValueError(f"{path.name}: {error}") from None

@@ -29,7 +29,7 @@ class Fire:
 class Plan:
     """Where in a batch slots fire."""
 
-    owner: "Firing"
+    owner: Firing
     rows: int
     fires: list[Fire]
 
@@ -46,7 +46,7 @@ class Firing:
     A plain forward pass takes its whole input as the prompt, and also fires wherever a question has its answer.
     """
 
-    def __init__(self, memory: "FactMemory", save_pretrained: Callable) -> None:
+    def __init__(self, memory: FactMemory, save_pretrained: Callable) -> None:
         self.memory, model = memory, unwrapped(memory.model)
         reader, self.block = token_reader(model), decoder_layers(model)[memory.layer]
         Splice.claim(memory.model, memory, memory.layer, save_pretrained).handles += [

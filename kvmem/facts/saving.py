@@ -162,7 +162,7 @@ def save(folder: Path, ours: Saved, base: Slots | None) -> None:
         if base is not None:
             try:
                 theirs = read(folder)
-            except (FileNotFoundError, ValueError):  # nothing there can be kept
+            except FileNotFoundError, ValueError:  # nothing there can be kept
                 theirs = None
             if theirs and theirs.identity == ours.identity and not _same(theirs.slots, base):
                 ours = replace(ours, slots=_merged(ours, base, theirs))

@@ -34,13 +34,13 @@ class Slot:
     def fact(self) -> Fact:
         return Fact(self.prompt, self.answer)
 
-    def with_notes_of(self, other: "Slot") -> "Slot":
+    def with_notes_of(self, other: Slot) -> Slot:
         exceptions = tuple(dict.fromkeys(self.exceptions + other.exceptions))
         return replace(
             self, exceptions=exceptions, disputed_by=tuple(dict.fromkeys(self.disputed_by + other.disputed_by))
         )
 
-    def apart_from(self, question: str) -> "Slot":
+    def apart_from(self, question: str) -> Slot:
         exceptions = tuple(dict.fromkeys([*self.exceptions, question.strip()]))
         disputed_by = tuple(later for later in self.disputed_by if later != digest(question))
         return replace(self, exceptions=exceptions, disputed_by=disputed_by)
@@ -75,7 +75,7 @@ class Slots:
         twins = self.by_folded.get(folded(prompt), [])
         return [index for index in twins if tidy(self.slots[index].prompt) == tidy(prompt)] or twins
 
-    def adding(self, slots: Iterable[Slot]) -> "Slots":
+    def adding(self, slots: Iterable[Slot]) -> Slots:
         """With these slots, each in the place of any that has the same prompt."""
         merged: list[Slot | None] = list(self.slots)
         digests = set()
@@ -88,13 +88,13 @@ class Slots:
                 merged.append(slot)
         return Slots([slot for slot in merged if slot], self.forgotten - digests)
 
-    def changing(self, changes: dict[Slot, Slot]) -> "Slots":
+    def changing(self, changes: dict[Slot, Slot]) -> Slots:
         return Slots([changes.get(slot, slot) for slot in self.slots], self.forgotten)
 
-    def forgetting(self, digests: Set[str]) -> "Slots":
+    def forgetting(self, digests: Set[str]) -> Slots:
         return Slots([slot for slot in self.slots if slot.digest not in digests], self.forgotten | digests)
 
-    def without_keys(self) -> "Slots":
+    def without_keys(self) -> Slots:
         return Slots([replace(slot, key=None) for slot in self.slots], self.forgotten)
 
     @cached_property

@@ -25,7 +25,7 @@ class Pack:
     owner: Tensor  # which sequence
 
     @classmethod
-    def of(cls, sequences: Sequence[Sequence[int]], device: torch.device) -> "Pack":
+    def of(cls, sequences: Sequence[Sequence[int]], device: torch.device) -> Pack:
         tokens = [(token, at, owner) for owner, ids in enumerate(sequences) for at, token in enumerate(ids)]
         return cls(*torch.tensor(tokens, device=device).T)
 

@@ -56,7 +56,7 @@ class Splice:
     handles: list[RemovableHandle | Shadow] = field(default_factory=list)
 
     @classmethod
-    def claim(cls, model: Any, memory: Any, layer: int, save_pretrained: Callable) -> "Splice":
+    def claim(cls, model: Any, memory: Any, layer: int, save_pretrained: Callable) -> Splice:
         """`save_pretrained` takes over that method, which would otherwise drop the memory without a word."""
         check_free(model)
         record = unwrapped(model).kvmem_splice = cls(memory, layer)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -89,13 +89,17 @@ class LearntMemory(SlotMemory):
         clocks = slots.new_zeros(batch, self.num_slots, 2 * FREQUENCIES)
         return SlotState(slots, slots[..., 0], written, clocks, written[:, 0], written.new_zeros(batch, 2))
 
-    def reset(self, state: SlotState, ended: Tensor) -> SlotState:
+    def reset(self, state: SlotState, ended: Any) -> SlotState:
         """The state with the episodes emptied where `ended` [batch] is true."""
-        return replace(state, mass=state.mass.masked_fill(ended[:, None], 0), time=state.time.masked_fill(ended, 0))
+        ended = torch.as_tensor(ended, device=state.time.device).bool()
+        if ended.shape != state.time.shape:
+            raise ValueError(f"the state holds {len(state.time)} episodes, but ended has shape {list(ended.shape)}")
+        slots, mass = state.slots.masked_fill(ended[:, None, None], 0), state.mass.masked_fill(ended[:, None], 0)
+        return replace(state, slots=slots, mass=mass, time=state.time.masked_fill(ended, 0))
 
     def _clock(self, time: Tensor) -> Tensor:
-        phase = time[..., None] * self.frequencies
-        return torch.cat([phase.cos(), phase.sin()], -1)
+        phase = time[..., None] * self.frequencies.float()  # 16 bits cannot count steps
+        return torch.cat([phase.cos(), phase.sin()], -1).to(self.frequencies.dtype)
 
     def _kept(self, age: Tensor) -> Tensor:
         """The share of a write's weight that is left when another joins it this many steps later."""
@@ -106,7 +110,7 @@ class LearntMemory(SlotMemory):
         payloads = torch.cat([unit(self.key(inputs)), self.value(inputs)], -1)
         return payloads, (self.gate(inputs)[..., 0] + GATE_SHIFT).sigmoid() + LEAST_GATE
 
-    def _queries(self, inputs: Tensor) -> list[Tensor]:
+    def _queries(self, inputs: Tensor) -> tuple[Tensor, ...]:
         """A shift of the input's own key, a kind of value, and a 2×2 matrix for each frequency of the clock."""
         return (QUERY_GAIN * self.query(inputs)).split([*self.widths, 4 * FREQUENCIES], -1)
 
@@ -140,7 +144,9 @@ class LearntMemory(SlotMemory):
         written, clocks = state.written.index_put(index, state.time), state.clocks.index_put(index, clock)
         return SlotState(slots, mass, written, clocks, state.time + 1, torch.stack([slot, is_novel], -1))
 
-    def _matches(self, queries: list[Tensor], payloads: Tensor, clock: Tensor, slots: Tensor, clocks: Tensor) -> Tensor:
+    def _matches(
+        self, queries: tuple[Tensor, ...], payloads: Tensor, clock: Tensor, slots: Tensor, clocks: Tensor
+    ) -> Tensor:
         """[batch, steps, 2, slots]. One read asks for keys like its own, the other for a time and a kind of value."""
         (shift, kind, turn), (keys, values) = queries, slots.split(self.widths, -1)
         like = unit(payloads[..., : self.widths[0]] + SHIFT_GAIN * shift) * self.log_sharpness.exp()
@@ -197,6 +203,14 @@ class LearntMemory(SlotMemory):
         return torch.cat(outputs, 1), state
 
     @torch.no_grad()
+    def scores(self, inputs: Tensor, state: SlotState | None = None) -> Tensor:
+        """[batch, steps, 2, slots] before the softmax: the read by likeness, and the read by time."""
+        seen: list[Tensor] = []
+        with self.on_scores.register_forward_hook(lambda _, __, scores: seen.append(scores)):
+            self(inputs, state)
+        return torch.cat(seen, 1)
+
+    @torch.no_grad()
     def _placements(self, state: SlotState, starts: Tensor, *writes: Tensor) -> Tensor:
         placed = []
         for step in range(starts.shape[1]):
@@ -239,5 +253,7 @@ class LearntMemory(SlotMemory):
 
         left = (torch.arange(len(inputs), device=inputs.device)[:, None], last)
         mass = masses[left] * (last >= earliest[:, -1])
-        state = SlotState(versions[left], mass, written[left], clocks[left], time[:, -1] + 1, placed[:, -1])
+        state = SlotState(
+            versions[left] * (mass > 0)[..., None], mass, written[left], clocks[left], time[:, -1] + 1, placed[:, -1]
+        )
         return self._output(inputs, payloads, gates, weights, versions), state

@@ -14,5 +14,5 @@ def blend(slots: Tensor, mass: Tensor, slot: Tensor, kept: Tensor, payload: Tens
     """In place, move each bank's `slot` to the weighted mean of the payload and the share `kept` of what it held."""
     index = (torch.arange(len(slot), device=slot.device), slot)
     total = mass[index] * kept + weight
-    slots[index] = slots[index].lerp(payload, (weight / total)[:, None].to(slots.dtype))
+    slots[index] = slots[index].lerp(payload.to(slots.dtype), (weight / total)[:, None].to(slots.dtype))
     mass[index] = total

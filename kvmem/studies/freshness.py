@@ -19,7 +19,7 @@ def _meaning(value: Any) -> Any:
 class Steps:
     """The steps that one run has done, each with the notebook's definitions as they then were."""
 
-    def __init__(self, namespace: Mapping[str, Any], parameters: Mapping[str, Any], earlier: "Steps | None") -> None:
+    def __init__(self, namespace: Mapping[str, Any], parameters: Mapping[str, Any], earlier: Steps | None) -> None:
         self.namespace, self.parameters = namespace, parameters
         self.arm_entry = self._arm_entry()
         self.done: dict[str, dict[str, Any]] = {}

@@ -17,7 +17,7 @@ def state_of(folder: Path) -> dict[str, Any]:
     """Empty for a folder that no sweep has marked, or whose mark is unreadable."""
     try:
         return read_json(folder / "run.json")
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return {}
 
 
@@ -27,7 +27,7 @@ def is_finished(folder: Path, job: Job) -> bool:
         return False
     try:
         return "metrics" in read_json(folder / "result.json") and (folder / "report.html").exists()
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return False
 
 

@@ -21,7 +21,7 @@ class Difference:
     seeds: int
 
     @classmethod
-    def of(cls, differences: pd.Series) -> "Difference":
+    def of(cls, differences: pd.Series) -> Difference:
         differences = differences.dropna()
         count, mean = len(differences), float(differences.mean())
         if count < MIN_SEEDS:

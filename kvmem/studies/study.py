@@ -76,7 +76,7 @@ class Study:
     text: str  # as read, so that an edit during a sweep cannot change its later runs
 
     @classmethod
-    def read(cls, path: Path) -> "Study":
+    def read(cls, path: Path) -> Study:
         try:
             cells = _cells(path, text := path.read_text("utf-8-sig"))
             declared, defaults = _literals(cells, "study"), _literals(cells, "parameters")
@@ -108,7 +108,7 @@ class Study:
                 value = kind(text) if kind in (str, int, float) else ast.literal_eval(text)
             if kind not in (type(value), type(None)) or kind is float and not math.isfinite(value):
                 raise ValueError
-        except (ValueError, KeyError, SyntaxError):
+        except ValueError, KeyError, SyntaxError:
             wanted = {bool: "true or false", int: "a whole number", float: "a number"}.get(kind, "a Python literal")
             raise Refusal(f"{name} must be {wanted}, like its default {self.defaults[name]!r}, not {text!r}") from None
         check(self.declared, name, value)

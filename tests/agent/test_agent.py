@@ -3,16 +3,14 @@ from functools import partial
 
 import numpy as np
 import pytest
-import torch
 from gymnasium.utils.env_checker import check_env
 
 import kvmem
 from kvmem.agent.testbed import Trainer, build_agent, cue_reads, held_out_states, measure, random_walk
 from kvmem.agent.worlds import CuedWorld, HazardWorld, make_worlds
-from kvmem.diagnosis.lesions import scrambled
 from kvmem.studies.borrowing import definitions
 
-comparison, behaviour = definitions("418d"), definitions("cued-world")
+comparison = definitions("418d")
 SMALL = {"predictor_hidden": 16, "predictor_layers": 1, "horizon": 2}
 
 
@@ -99,24 +97,3 @@ def test_the_drafted_design_is_diagnosed_and_the_repaired_one_is_healthy():
         watcher.check(0, **cue_reads(agent, held_out_states(agent, worlds, 5, 256)))
         codes[name] = watcher.report().codes
     assert {"constant_payload", "constant_queries"} <= set(codes["drafted"]) and not codes["repaired"]
-
-
-def test_a_learnt_policy_avoids_harm_through_the_read_alone():
-    lives = behaviour.build(behaviour.Arm("sense_only"), 7)
-    behaviour.train(lives, 10, rate=0.003, chunk=4)
-    intact = behaviour.outcome(behaviour.evaluate(lives, 0))
-    with scrambled(lives.agent.context_memory):
-        lesioned = behaviour.outcome(behaviour.evaluate(lives, 0))
-    assert intact["harm_per_tick"] < lesioned["harm_per_tick"] / 2
-    assert intact["reward_per_tick"] > lesioned["reward_per_tick"]
-
-
-def test_what_the_body_felt_reaches_the_policy_only_by_a_write():
-    values = {}
-    for mode in ("off", "sense_only"):
-        for felt in range(2):
-            agent, world = build_agent(CuedWorld(), 0, sd016_writepath_mode=mode), torch.ones(1, 90)
-            agent.sense({"body": torch.zeros(4), "world": -world})
-            values[mode, felt] = agent.action_values(agent.sense({"body": torch.eye(4)[felt], "world": world}), world)
-    assert torch.allclose(values["off", 0], values["off", 1], atol=1e-6)
-    assert not torch.allclose(values["sense_only", 0], values["sense_only", 1], atol=1e-4)

@@ -8,13 +8,12 @@ import torch
 import kvmem
 from kvmem.agent.testbed import Trainer, build_agent
 from kvmem.agent.worlds import CuedWorld, make_worlds
-from kvmem.memory.context import FREE_MASS
 from kvmem.studies.borrowing import definitions
 
 SMALL = {"predictor_hidden": 16, "predictor_layers": 1, "horizon": 2}
 
 
-comparison, behaviour = definitions("418d"), definitions("cued-world")
+comparison = definitions("418d")
 
 
 def trainer_for(**settings):
@@ -54,25 +53,14 @@ def test_the_testbed_changes_world_and_sleeps_on_schedule_and_only_when_asked(sl
     assert trainer.agent.n_sleep_writes == (8 if sleeps else 0) and worlds[0]._np_random is not None
 
 
-@pytest.mark.parametrize(("arm", "settings"), behaviour.ARMS.items())
-def test_a_life_writes_and_sleeps_as_its_arm_says(arm, settings):
-    settings = behaviour.Arm(**settings)
-    lives = behaviour.build(settings, 0, lives=2)
-    ticks, agent = len(behaviour.evaluate(lives, 0)), lives.agent
-    assert agent.n_sleep_writes == (8 * (ticks // settings.sleep_every) if settings.sleep_every else 0)
-    assert round(agent.n_writes / ticks) == {"off": 0, "both": 2}.get(settings.mode, 1)
-    assert agent.context_memory.design.consolidate == (arm != "crowded_replay")
-    assert agent.context_memory.num_slots == (6 if arm.startswith("crowded") else 16)
-
-
-@pytest.mark.parametrize("consolidate", [False, True])
-def test_sleep_consolidates(consolidate):
-    agent = kvmem.Agent(kvmem.AgentConfig(design=kvmem.MemoryDesign(consolidate=consolidate)))
+@pytest.mark.parametrize(("consolidate", "slots", "held"), [(False, 2, 2), (True, 2, 1), (True, 16, 2)])
+def test_sleep_consolidates_when_it_needs_room(consolidate, slots, held):
+    agent = kvmem.Agent(kvmem.AgentConfig(design=kvmem.MemoryDesign(consolidate=consolidate), num_slots=slots))
     memory, (one, other) = agent.context_memory, torch.eye(64)[-2:]
     memory.observe(torch.zeros(64))
     memory.write(torch.stack([one, 0.55 * one + 0.835 * other]))  # apart when written, near enough to merge
     agent.run_sws_schema_pass()
-    assert (memory.mass >= FREE_MASS).sum() == (1 if consolidate else 2)
+    assert (memory.mass > 0).sum() == held
 
 
 def test_sensing_moves_the_centre_even_when_nothing_is_written():

@@ -76,3 +76,79 @@ def test_regularisers_are_zero_when_spread_out_and_large_when_collapsed():
     assert utilisation_loss(torch.eye(4)) == 0 and orthogonality_loss(torch.eye(4)) == 0
     assert utilisation_loss(torch.eye(4)[[0, 0]]).item() == pytest.approx(torch.tensor(4.0).log().item())
     assert orthogonality_loss(torch.ones(4, 3)).item() == pytest.approx(1)
+
+
+def error(memory, states):
+    """1 is guessing the mean state."""
+    states = states.float()
+    return (memory.read(states).float() - states).square().sum() / (states - states.mean(0)).square().sum()
+
+
+@given(
+    seed=st.integers(0, 999),
+    width=st.sampled_from([12, 64, 129, 768]),
+    count=st.integers(2, 24),
+    spare=st.sampled_from([0, 1, 8, 100]),
+    repeats=st.sampled_from([0, 300]),
+    noise=st.sampled_from([0, 0.01, 0.3]),
+    order=st.sampled_from(["repeats last", "repeats first", "shuffled"]),
+)
+def test_states_that_fit_are_kept_at_any_width_and_in_any_order(seed, width, count, spare, repeats, noise, order):
+    torch.manual_seed(seed)
+    states = torch.randn(count, width) + 5 * torch.randn(width)
+    written = torch.cat([states, states[0] + noise * torch.randn(repeats, width)])
+    orders = {"repeats last": written, "repeats first": written.flip(0)}
+    memory = kvmem.ContextMemory(width, num_slots=count + spare)
+    memory.write(orders.get(order, written[torch.randperm(len(written))]))
+    assert error(memory, states) < 0.05
+
+
+def test_a_repeated_state_keeps_to_its_slot():
+    memory, states = kvmem.ContextMemory(64), torch.randn(8, 64)
+    memory.write(torch.cat([states, states[0] + 0.01 * torch.randn(300, 64)]))
+    assert (memory.mass > 0).sum() == 8
+
+
+@pytest.mark.parametrize(("count", "slots"), [(16, 16_000), (1000, 1000)])
+def test_many_slots_blur_nothing(count, slots):
+    memory, states = kvmem.ContextMemory(64, num_slots=slots), torch.randn(count, 64)
+    memory.write(states)
+    assert error(memory, states) < 1e-3
+
+
+def test_observing_refuses_what_would_spoil_the_centre_and_its_first_call_moves_nothing():
+    memory, states = kvmem.ContextMemory(64), 3 + torch.randn(8, 64)
+    memory.write(states)
+    memory.observe(torch.zeros(0, 64))
+    for bad in (torch.full((64,), torch.nan), torch.zeros(2, 32)):
+        with pytest.raises(ValueError, match="state"):
+            memory.observe(bad)
+    memory.observe(states)
+    assert error(memory, states) < 1e-3
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64], ids=str)
+def test_other_float_types(dtype):
+    states = torch.randn(16, 64).to(dtype)
+    for memory in (kvmem.ContextMemory(64), kvmem.ContextMemory(64).to(dtype)):
+        memory.write(states[0])
+        assert memory.read(states[0]).isfinite().all()
+        memory.write(states)
+        assert error(memory, states) < 1e-3
+
+
+@pytest.mark.parametrize("which", [None, 1, [1], torch.tensor([False, True])])
+def test_a_cleared_bank_holds_no_trace_and_the_others_are_whole(which):
+    memory, states = kvmem.ContextMemory(64, banks=2), torch.randn(2, 4, 64) + 20 * torch.randn(2, 1, 64)
+    fresh = memory.read(states)
+    memory.write(states)
+    memory.clear(which)
+    torch.testing.assert_close(memory.read(states)[1], fresh[1])
+    torch.testing.assert_close(memory.read(states)[0], fresh[0] if which is None else states[0], atol=0.01, rtol=0)
+
+
+def test_consolidation_stops_once_there_is_room():
+    memory = kvmem.ContextMemory(8, num_slots=6, design=kvmem.MemoryDesign(novelty=0.99))
+    memory.observe(torch.zeros(8))
+    memory.write(1 + torch.eye(8)[:6])
+    assert (memory.consolidate(room=2), memory.consolidate(room=2), memory.consolidate()) == (2, 0, 3)

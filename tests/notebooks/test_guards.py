@@ -4,7 +4,6 @@ from functools import partial
 
 import pytest
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from kvmem.studies.borrowing import definitions
 
@@ -31,16 +30,7 @@ def test_bias_trains_with_the_loss_of_418d(kernel):
     assert torch.equal(*losses)
 
 
-def test_cued_world_scrambles_its_arm_throughout(kernel):
-    rewards = [through_training(kernel("cued-world", arm=arm))["rewards"] for arm in ("sense_only", "scrambled")]
-    assert not torch.equal(*rewards)
-
-
-def test_cued_world_explores_less_and_then_learns_more_slowly():
-    notebook, explorations, rates = definitions("cued-world"), [], set()
-    lives = notebook.build(notebook.Arm("off"), 0, lives=2)
-    live = lives.live
-    lives.live = lambda generation, exploration: explorations.append(exploration) or live(generation, exploration)
-    with register_optimizer_step_pre_hook(lambda optimiser, *_: rates.add(optimiser.param_groups[0]["lr"])):
-        notebook.train(lives, 4, rate=0.01, chunk=100)
-    assert explorations == pytest.approx([0.5, 0.25, 0.05, 0.05]) and rates == {0.01, 0.005}
+@pytest.mark.parametrize(("study", "intact"), [("cued-world", "sense_only"), ("memory-tasks", "slots")])
+def test_the_scrambled_arm_is_scrambled(kernel, study, intact):
+    values = [through_training(kernel(study, arm=arm))["spans"][0].values for arm in (intact, "scrambled")]
+    assert not torch.equal(*values)

@@ -46,7 +46,7 @@ def test_every_arm_learns_without_touching_the_model(training, tiny, arm, settin
     assert bool(trained.memory.readout.weight.any()) == ("readout_init_std" in settings)
     losses = [trained.epoch(number) for number in range(1, 16)]
     assert losses[-1] < 0.8 * losses[0] and trained.memory.temperature == 1
-    assert all(map(torch.equal, tiny[0]().parameters(), trained.model.parameters()))
+    assert all(map(torch.equal, tiny[0]().parameters(), trained.model.parameters(), strict=True))
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral"], ids=["packed", "padded"])

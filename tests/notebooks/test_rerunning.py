@@ -7,7 +7,7 @@ from contextlib import suppress
 import pytest
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from kvmem.studies.study import Refusal
+from kvmem.studies.study import BUILT_IN, Refusal
 
 TIMINGS = r"(ms_per_tick|seconds\w*|forward_passes|peak_mb)</th>\\n\s*<td>[^<]*|took [\d.]+ s|Out\[\d+\]"
 
@@ -24,7 +24,7 @@ def counting_forward_passes(calls, stop_at=None):
     return register_module_forward_pre_hook(note)
 
 
-@pytest.mark.parametrize("study", ["bias", "write-paths", "anti-collapse", "418d", "cued-world", "facts", "diagnose"])
+@pytest.mark.parametrize("study", [study for study in BUILT_IN if study != "speed"])
 def test_a_cell_run_again_or_after_an_interrupt_gives_the_clean_runs_output(kernel, tiny_folder, study):
     settings = {"model": tiny_folder, "dtype": "float32", "threads": 1} if study in ("anti-collapse", "facts") else {}
     clean, expected, passes = kernel(study, **settings), [], []
