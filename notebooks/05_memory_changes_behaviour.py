@@ -3,8 +3,8 @@
 #
 # Good attention metrics do not show that a memory is of use. Here a noisy cue tells the context, and the context
 # decides which of two kinds of object hurts. Cues and meanings are drawn anew in every life, so the weights cannot know
-# them. The policy sees the cells nearby and the memory's read, and nothing else: what the body felt can reach it only by being
-# written.
+# them. The policy sees the cells nearby and the memory's read, and nothing else: what the body felt can reach it only
+# by being written.
 #
 # **Prediction.** An agent that writes what it senses will be hurt about once a context, and then act like one that is
 # told the answer. A recurrent network will have to find out again at every visit.

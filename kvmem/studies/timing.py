@@ -27,10 +27,11 @@ def measured(children: bool = False) -> Iterator[Cost]:
     """The cost is filled in when the block ends. Memory is sampled 20 times a second: ours, or the largest child's."""
     done, process = threading.Event(), psutil.Process()
     cost = Cost(peak_mb=0 if children else process.memory_info().rss / 2**20)  # the block may end before a sample
+    earlier = set(process.children(recursive=True))
 
     def sample() -> None:
         while True:
-            for each in process.children(recursive=True) if children else [process]:
+            for each in set(process.children(recursive=True)) - earlier if children else [process]:
                 # A child that has only just been forked is still a copy of this process.
                 with suppress(psutil.Error):
                     if not children or each.cmdline() != process.cmdline():

@@ -1,3 +1,4 @@
+import signal
 import subprocess
 import sys
 
@@ -39,7 +40,10 @@ def command(tmp_path):
 
     def start(*words, wait=True):
         line = [sys.executable, "-m", "kvmem", "run", "mine.py", "--out", "out {x}", *words]
+        # A suite started in the background ignores Ctrl-C, and the command would inherit that.
+        before = signal.signal(signal.SIGINT, signal.default_int_handler)
         process = subprocess.Popen(line, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+        signal.signal(signal.SIGINT, before)
         if wait:
             process.text = process.communicate(timeout=180)[0]
         return process
