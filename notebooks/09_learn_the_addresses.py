@@ -86,14 +86,18 @@ source(kvmem.LearntMemory.choose)
 # *like* this one. The other is a learnt turn $R$ of a clock $c(t)$ of sines and cosines, and finds a *time*:
 #
 # $$w^\text{like}_i \propto n_i \exp(\beta\, q \cdot k_i), \qquad
-# w^\text{time}_i \propto n_i \exp\left(R\,c(t) \cdot c(t_i) + u \cdot v_i\right)$$
+# w^\pm_i \propto n_i \exp\left(\pm\left[R\,c(t) \cdot c(t_i) + u \cdot v_i\right]\right)$$
+#
+# The read by time uses $w^+ - w^-$. The layers above start at random, so they are as likely to take a recalled card as
+# a vote against that card as for it. A plain softmax then learns to look everywhere *but* the right step, gains almost
+# nothing, and stays there. The difference works with either sign.
 #
 # With one read for both, the easy gain of "the last few steps" is found first, and the keys never learn. The factor
 # $n_i$ makes a merged slot weigh what its writes would apart. A softmax gives shares and never counts, so the output
 # also has the plain sum $\sum_i n_i v_i$.
 
 # %%
-source(kvmem.LearntMemory.step, kvmem.LearntMemory._matches)
+source(kvmem.LearntMemory.step, kvmem.LearntMemory._matches, kvmem.LearntMemory._weights)
 
 # %% [markdown]
 # ## The rivals
@@ -148,13 +152,10 @@ def build(arm, env, seed, num_slots=0, count=64):
 # advantage, $V$ the value and $H$ the policy's entropy:
 #
 # $$\mathcal L = -\min\left(\rho A,\ \operatorname{clip}(\rho, 0.8, 1.2)\, A\right)
-# + 0.01\, (V - V_\text{target})^2 - 0.05\, H$$
-#
-# The value's weight is small for a reason. At the usual 0.5, it often takes the read by time for its own ends before
-# the policy has found a use for it, and nothing is ever recalled.
+# + 0.5\, (V - V_\text{target})^2 - 0.05\, H$$
 
 # %%
-CLIP, VALUE_WEIGHT, ENTROPY_WEIGHT = 0.2, 0.01, 0.05
+CLIP, VALUE_WEIGHT, ENTROPY_WEIGHT = 0.2, 0.5, 0.05
 
 
 def ppo_loss(policy, episodes, advantages):
@@ -214,7 +215,8 @@ def followed(policy, episodes):
     features, weights = policy.to_remember(episodes.inputs), []
     with policy.memory.on_weights.register_forward_hook(lambda _, __, seen: weights.append(seen)):
         policy(episodes.inputs, episodes.start, episodes.placed)
-    return policy.memory.writes(features)[1], torch.cat(weights, 1)
+    like, towards, away = torch.cat(weights, 1).unbind(2)
+    return policy.memory.writes(features)[1], torch.stack([like, (towards - away).abs()], 2)
 
 
 has_slots, first = isinstance(policy.memory, kvmem.LearntMemory), spans[0]

@@ -222,7 +222,7 @@ class ContextMemory(SlotMemory):
         When none is, two slots that are much nearer to each other merge to make room. Failing that, a faded slot is
         given up, unless the state is much nearer to what is held than that slot is.
         """
-        keys, banks = self._slots.float(), torch.arange(self.banks, device=query.device)
+        query, keys, banks = query.float(), self._slots.float(), torch.arange(self.banks, device=query.device)
         if self.cue_dim < self.latent_dim:
             keys = self.key_proj(self._slots).float()
 

@@ -130,7 +130,7 @@ class LearntMemory(SlotMemory):
         if not is_full.any():
             return place(is_full, state.mass, state.mass.sign())
         coming = self._clock(state.time[:, None] + torch.arange(1, self.num_slots + 1, device=key.device))
-        needed = (self._turned(turn[:, None], coming) @ state.clocks.mT).softmax(-1).amax(1)
+        needed = (self._turned(turn[:, None], coming) @ state.clocks.mT).abs().softmax(-1).amax(1)
         staleness = (state.time[:, None] - state.written) / self.patience - NEEDED * needed
         keys = state.slots[..., : self.widths[0]]
         is_near = (key[:, None] @ keys.mT)[:, 0] > self.novelty * torch.linalg.vector_norm(keys, dim=-1)
@@ -150,16 +150,19 @@ class LearntMemory(SlotMemory):
         """[batch, steps, 2, slots]. One read asks for keys like its own, the other for a time and a kind of value."""
         (shift, kind, turn), (keys, values) = queries, slots.split(self.widths, -1)
         like = unit(payloads[..., : self.widths[0]] + SHIFT_GAIN * shift) * self.log_sharpness.exp()
-        return torch.stack([like @ keys.mT, kind @ values.mT + self._turned(turn, clock) @ clocks.mT], -2)
+        timed = kind @ values.mT + self._turned(turn, clock) @ clocks.mT
+        return torch.stack([like @ keys.mT, timed], -2)
 
     def _weights(self, matches: Tensor, mass: Tensor) -> Tensor:
-        """[batch, steps, 3, slots]: the two reads' attention, and the masses themselves, since a softmax cannot count.
+        """[batch, steps, 3, slots]: the two reads' weights, and the masses themselves, since a softmax cannot count.
 
-        Adding log mass makes a merged slot weigh what its writes would apart.
+        Adding log mass makes a merged slot weigh what its writes would apart. The read by time takes its best matches
+        minus its worst, since its query is as likely to start learning with the wrong sign as with the right one.
         """
-        mass = mass[:, :, None]
+        mass, matches = mass[:, :, None], torch.cat([matches, -matches[:, :, 1:]], 2)
         scores = matches + mass.clamp(min=LEAST_GATE).log().masked_fill(mass == 0, EMPTY)
-        return torch.cat([self.on_weights(self.on_scores(scores).softmax(-1)) * (mass > 0), mass], 2)
+        like, towards, away = (self.on_weights(self.on_scores(scores).softmax(-1)) * (mass > 0)).split(1, 2)
+        return torch.cat([like, towards - away, mass], 2)
 
     def _output(self, inputs: Tensor, payloads: Tensor, gates: Tensor, weights: Tensor, slots: Tensor) -> Tensor:
         values, own = slots[..., self.widths[0] :], payloads[..., self.widths[0] :]
@@ -204,7 +207,7 @@ class LearntMemory(SlotMemory):
 
     @torch.no_grad()
     def scores(self, inputs: Tensor, state: SlotState | None = None) -> Tensor:
-        """[batch, steps, 2, slots] before the softmax: the read by likeness, and the read by time."""
+        """[batch, steps, 3, slots] before the softmax: by likeness, by time, and by time with the sign reversed."""
         seen: list[Tensor] = []
         with self.on_scores.register_forward_hook(lambda _, __, scores: seen.append(scores)):
             self(inputs, state)

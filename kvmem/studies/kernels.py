@@ -71,6 +71,7 @@ def _serve(connection_file: str, environment: dict[str, str], beside: str) -> No
     import numpy
     import torch
     from ipykernel.kernelapp import IPKernelApp
+    from tqdm import tqdm
 
     gc.freeze()  # the collector need not walk the imported libraries
     os.setsid()  # so that a kill reaches whatever the notebook starts
@@ -84,6 +85,7 @@ def _serve(connection_file: str, environment: dict[str, str], beside: str) -> No
     numpy.random.seed()
     torch.seed()
     multiprocessing.set_start_method(None, force=True)
+    tqdm.set_lock(threading.RLock())  # its usual lock is a semaphore, which a killed kernel would leak
     IPKernelApp.launch_instance(["-f", connection_file, "--HistoryManager.enabled=False"])
 
 

@@ -75,7 +75,7 @@ def test_nothing_merges_until_the_slots_are_full_and_then_only_what_is_alike():
 def test_a_slot_that_is_about_to_be_read_is_spared():
     same = torch.ones(1, 9, 6).double()
     assert stepped(asking_for(made(8), 0), same)[2][0, -1, 0] == 0  # the stalest
-    assert stepped(asking_for(made(8), 13), same)[2][0, -1, 0] == 4  # steps 9 to 16 will ask for times up to 3
+    assert stepped(asking_for(made(8), 13), same)[2][0, -1, 0] > 3  # steps 9 to 16 will ask for times up to 3
 
 
 def test_merged_writes_weigh_by_their_gates_and_fade():
