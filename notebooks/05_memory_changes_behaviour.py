@@ -131,7 +131,7 @@ def build(settings, seed, contexts=6, num_slots=16, count=64):
 # policy optimisation, with $\rho$ the ratio of an action's probability to what it was, and $A$ its advantage.
 #
 # $$\mathcal L = -\min\left(\rho A,\ \operatorname{clip}(\rho, 0.8, 1.2)\, A\right)
-# + 0.5\, (V - V_\text{target})^2 - 0.05\, H$$
+# + 1.5\, (V - V_\text{target})^2 - 0.05\, H$$
 #
 # Then the weights are fixed, and the agent acts greedily in 64 lives that it has never met.
 

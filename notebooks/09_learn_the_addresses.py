@@ -152,10 +152,12 @@ def build(arm, env, seed, num_slots=0, count=64):
 # advantage, $V$ the value and $H$ the policy's entropy:
 #
 # $$\mathcal L = -\min\left(\rho A,\ \operatorname{clip}(\rho, 0.8, 1.2)\, A\right)
-# + 0.5\, (V - V_\text{target})^2 - 0.05\, H$$
+# + 1.5\, (V - V_\text{target})^2 - 0.05\, H$$
+#
+# The value's weight is high, because predicting the return is much of what teaches the keys.
 
 # %%
-CLIP, VALUE_WEIGHT, ENTROPY_WEIGHT = 0.2, 0.5, 0.05
+CLIP, VALUE_WEIGHT, ENTROPY_WEIGHT = 0.2, 1.5, 0.05
 
 
 def ppo_loss(policy, episodes, advantages):

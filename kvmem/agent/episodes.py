@@ -88,7 +88,7 @@ class Lives:
 
     def _begin(self, policy: Policy) -> tuple[Tensor, Any]:
         ended = torch.tensor(self.ended)
-        for life in self.ended.nonzero()[0]:
+        for life in self.ended.nonzero()[0].tolist():
             self._note(life, self.envs[life].reset(seed=int(self.seeds.integers(2**31)))[0])
         self.returns[self.ended] = 0
         inputs = self._sensed(self.ended) if self.inputs is None or ended.any() else self.inputs
@@ -114,7 +114,8 @@ class Lives:
         """Until every life has ended, or for `SPAN` steps. Without `begin`, lives that had ended stay so."""
         inputs, start = self._begin(policy) if begin else (self.inputs, self.state)
         assert inputs is not None
-        state, steps, placed = start, [], []
+        steps: list[tuple[Tensor, ...]] = []
+        state, placed = start, []
         while len(steps) < SPAN and not self.ended.all():
             log_probs, values, state = policy.step(inputs, state)
             drawn = torch.multinomial(log_probs.exp(), 1, generator=self.generator)

@@ -33,7 +33,7 @@ class Gru(NoMemory):
         super().__init__()
         self.gru = nn.GRU(FEATURES, HIDDEN, batch_first=True)
         # Units start with time constants from 1 to 64 steps (Tallec and Ollivier 2018), not all with 2.
-        self.gru.bias_hh_l0.data[HIDDEN : 2 * HIDDEN] = torch.linspace(1, 64, HIDDEN).log()
+        self.gru.get_parameter("bias_hh_l0").data[HIDDEN : 2 * HIDDEN] = torch.linspace(1, 64, HIDDEN).log()
 
     def forward(self, inputs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         outputs, last = self.gru(inputs, state[None])

@@ -142,6 +142,6 @@ def cue_reads(agent: Agent, states: Tensor) -> dict[str, Tensor]:
     """The cue path's reads of these states, as `diagnose` takes them. With several lives, the first life's."""
     memory = agent.context_memory
     queries, keys = memory.address(states[:, LATENT:])
-    read = memory.mass[0] > 0 if memory.mass[0].any() else slice(None)
+    read = memory.mass[0] > 0 if memory.mass[0].count_nonzero() > 1 else slice(None)
     keys, slots = (part.view(-1, *keys.shape[-2:])[0, read] for part in (keys, memory.memory))
     return {"queries": queries, "keys": keys, "values": slots}

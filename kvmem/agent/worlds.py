@@ -181,9 +181,9 @@ class CuedWorld(gym.Env):
         return {"body": felt, "world": np.concatenate([self.cues[self.time], view, self.told[self.time]])}
 
 
-gym.register("kvmem/Cued-v0", CuedWorld)
-gym.register("kvmem/CuedRandom-v0", CuedWorld, kwargs={"random_bits": 48})
-gym.register("kvmem/CuedShared-v0", CuedWorld, kwargs={"shared_bits": 48})
+gym.register("kvmem/Cued-v0", f"{__name__}:CuedWorld")
+gym.register("kvmem/CuedRandom-v0", f"{__name__}:CuedWorld", kwargs={"random_bits": 48})
+gym.register("kvmem/CuedShared-v0", f"{__name__}:CuedWorld", kwargs={"shared_bits": 48})
 
 
 def numeric_part(space: gym.Space) -> gym.Space:
