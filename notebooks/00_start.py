@@ -14,6 +14,7 @@
 # | repair how it is written | [02](02_wire_write_paths.ipynb) |
 # | tell whether it then works | [04](04_comparison_418d.ipynb) |
 # | see that memory change behaviour | [05](05_memory_changes_behaviour.ipynb) |
+# | put a learnt slot memory where a GRU was | [09](09_learn_the_addresses.ipynb), and [the manual](../docs/agents.md) |
 # | train a slot memory inside a language model | [03](03_anti_collapse_training.ipynb) |
 # | teach a language model your own facts | [06](06_teach_facts.ipynb), and [the manual](../docs/facts.md) |
 # | find what is wrong with your own memory | [07](07_diagnose_your_memory.ipynb), and [the API](../docs/api.md) |

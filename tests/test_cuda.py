@@ -65,3 +65,11 @@ def test_context_memory_is_written_watched_and_lesioned():
         reads = memory.read(asked)
     assert (reads - asked).square().mean() < 0.05
     assert watcher.report().status == kvmem.lesion(memory, memory.read, asked).status == "healthy"
+
+
+def test_the_learnt_memory_gives_the_outputs_that_it_does_on_the_processor():
+    memory, inputs, starts = kvmem.LearntMemory(8, 8, 4).double(), torch.randn(3, 40, 8).double(), torch.rand(3, 40)
+    wanted = memory(inputs, starts=starts < 0.1)[0]
+    outputs = memory.cuda()(inputs.cuda(), starts=starts.cuda() < 0.1)[0]
+    torch.testing.assert_close(outputs.cpu(), wanted, atol=1e-4, rtol=0)
+    assert kvmem.lesion(memory, lambda batch: memory(batch)[0], inputs.cuda()).status == "healthy"

@@ -72,9 +72,10 @@ def test_every_study_has_finished_reference_runs():
     assert set(runs.study) == set(BUILT_IN) and (runs.status == "finished").all() and not runs.quick.any()
 
 
-def test_the_readmes_code_runs(tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("page", ["README.md", "docs/agents.md"])
+def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    for block in re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL):
+    for block in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
         exec(block, {})
         promised, printed = re.findall(r"# → (.+)", block), capsys.readouterr().out
         assert promised and all(line in printed for line in promised), printed
