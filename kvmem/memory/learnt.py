@@ -16,6 +16,7 @@ FADE = 0.01  # a step, at first
 QUERY_GAIN = 0.1  # queries learn slowly, or noise makes them sharp before the reward can say where they should point
 SHIFT_GAIN = 0.25  # and the read by likeness leaves its own key more slowly still, or keys stop meaning likeness
 NEEDED = 8.0  # what being read soon is worth, in units of `patience`
+SPARED = 0.5  # a slot that will get this much of a read is not merged into
 GATE_SHIFT = -2.0  # gates start mostly shut, which leaves room for a step that matters to outweigh many
 LEAST_GATE = 1e-4  # keeps a slot's mean defined
 EMPTY = -1e4  # the score of a slot that holds nothing
@@ -124,17 +125,20 @@ class LearntMemory(SlotMemory):
     def choose(self, state: SlotState, key: Tensor, turn: Tensor) -> tuple[Tensor, Tensor]:
         """Where a write goes: to an empty slot, or the stalest with a like key, or else the weakest.
 
-        A slot that the present query by time would pick within the next `num_slots` steps counts as fresh and strong.
+        A slot that the present query by time would pick within the next `num_slots` steps is spared.
         """
         is_full = state.mass.all(-1, keepdim=True)
         if not is_full.any():
             return place(is_full, state.mass, state.mass.sign())
-        coming = self._clock(state.time[:, None] + torch.arange(1, self.num_slots + 1, device=key.device))
-        needed = (self._turned(turn[:, None], coming) @ state.clocks.mT).abs().softmax(-1).amax(1)
+        coming = self._clock(state.time[:, None] + torch.arange(self.num_slots + 1, device=key.device))
+        sought = self._turned(turn[:, None], coming[:, 1:])
+        # Steps still to come compete too, or a query for one of them would mark whichever slot happens to be closest.
+        picks = (sought @ torch.cat([state.clocks, coming], 1).mT).abs().softmax(-1)
+        needed = picks[..., : self.num_slots].amax(1)
         staleness = (state.time[:, None] - state.written) / self.patience - NEEDED * needed
         keys = state.slots[..., : self.widths[0]]
         is_near = (key[:, None] @ keys.mT)[:, 0] > self.novelty * torch.linalg.vector_norm(keys, dim=-1)
-        return place(is_near & is_full, staleness, state.mass.log() - staleness)
+        return place(is_near & is_full & (needed < SPARED), staleness, state.mass.log() - staleness)
 
     def _write(self, state: SlotState, payload: Tensor, gate: Tensor, turn: Tensor, clock: Tensor) -> SlotState:
         slot, is_novel = self.choose(state, payload[:, : self.widths[0]], turn)
