@@ -144,8 +144,8 @@ def test_useless_cue_bits_say_nothing_of_the_context():
 
 
 def test_slots_learn_a_popgym_task_through_their_attention():
-    policy, lives = tasks.build("slots", "popgym-RepeatPreviousEasy-v0", 0, num_slots=8)
-    train(policy, lives, tasks.ppo_loss, Schedule(70_000))
+    policy, lives = tasks.build("slots", "popgym-RepeatPreviousEasy-v0", 0)
+    train(policy, lives, tasks.ppo_loss, Schedule(50_000))
     assert evaluate(policy, lives, 0)[0].mean() > 0.9
     with scrambled(policy.memory):
         assert evaluate(policy, lives, 0)[0].mean() < 0
