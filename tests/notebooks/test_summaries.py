@@ -70,6 +70,16 @@ def test_cued_world_calls_absent_arms_not_run(summary):
     assert verdict.startswith("Yes") and "5 of 7 targets were not run" in verdict and "FAIL" not in page
 
 
+def test_memory_tasks_says_whether_a_win_is_a_ring_buffers(summary, tmp_path, kernel):
+    assert "not a ring buffer's" in summary("memory-tasks", ".")[1]
+    runs = tmp_path / "memory-tasks" / "runs"
+    for path in runs.glob("window-*/result.json"):
+        slots = read_json(runs / path.parent.name.replace("window", "slots") / "result.json")
+        write_json(path, read_json(path) | {"metrics": slots["metrics"]})
+    shown = kernel("summaries/memory_tasks.py", folder=str(runs.parent)).run_all()
+    assert "this win is a ring buffer's" in shown[-1][-1]["text/plain"]
+
+
 def test_only_a_report_is_linked(summary, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     links = re.findall(r'href="([^"]+)"', summary("bias", ".")[0])
