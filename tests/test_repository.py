@@ -44,7 +44,8 @@ def test_no_link_is_dead():
 def test_links_in_notebooks_lead_somewhere():
     for path in ROOT.glob("notebooks/**/[!.]*.ipynb"):
         links = re.findall(r'(?:href=\\"|\]\()([\w./%-]+\.(?:html|ipynb|md))', path.read_text())
-        assert all((path.parent / unquote(link)).exists() for link in links), path
+        served = [link.replace("/files/", f"{ROOT}/") for link in links]  # JupyterLab's address for the clone
+        assert all((path.parent / unquote(link)).exists() for link in served), path
 
 
 def test_every_page_has_its_own_title_and_every_figure_alt_text():

@@ -1,5 +1,6 @@
 """The pages that lead to reports: the front page, and the sections that a study's variants add to its own."""
 
+from base64 import b64encode
 from html import escape
 from pathlib import Path
 from urllib.parse import quote
@@ -45,7 +46,9 @@ def _entry(home: Path, link: str, heading: str) -> str:
     parts = [heading, f"<p>With {escape(', '.join(settings))}.</p>"] if settings else [heading]
     parts.append(f'<p class="verdict">{escape(about["verdict"])}</p>')
     if about.get("figure"):
-        parts.append(f'<img alt="{escape(about["figure"])}" src="{link}/figure.png">')
+        # Embedded, since a page that JupyterLab serves may not fetch other files.
+        png = b64encode((home / "figure.png").read_bytes()).decode()
+        parts.append(f'<img alt="{escape(about["figure"])}" src="data:image/png;base64,{png}">')
     return "\n".join([*parts, f'<p><a href="{link}/index.html">The report of {escape(home.name)}</a></p>\n'])
 
 
