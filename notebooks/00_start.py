@@ -22,8 +22,8 @@
 # | run every arm and seed, or a study of your own | [studies](../docs/studies.md) |
 # | look a figure up | [findings](../docs/findings.md), or [the reports](../reports/reference/index.html) |
 #
-# JupyterLab's own viewer shows a report, but cannot follow the links in it. To browse, open
-# <a href="/files/reports/reference/index.html" target="_blank">the reports in a browser tab</a>.
+# JupyterLab's own viewer shows a report, but cannot follow the links in it. Under `scripts/lab`, open
+# <a href="/static/index.html" target="_blank">the reports in a browser tab</a>.
 #
 # ## What was found
 #

@@ -44,7 +44,7 @@ def test_no_link_is_dead():
 def test_links_in_notebooks_lead_somewhere():
     for path in ROOT.glob("notebooks/**/[!.]*.ipynb"):
         links = re.findall(r'(?:href=\\"|\]\()([\w./%-]+\.(?:html|ipynb|md))', path.read_text())
-        served = [link.replace("/files/", f"{ROOT}/") for link in links]  # JupyterLab's address for the clone
+        served = [link.replace("/static/", f"{ROOT}/reports/reference/") for link in links]  # as scripts/lab does
         assert all((path.parent / unquote(link)).exists() for link in served), path
 
 

@@ -69,7 +69,7 @@ class Agent(nn.Module):
         """Start an episode. A new life also empties the memory and the replay buffer."""
         self.state = None
         if new_life:
-            self.context_memory.clear()
+            self.context_memory.clear(list(range(self.config.lives)))  # the centre outlasts a life
             self.replay.clear()
 
     def sense(self, observation: Mapping[str, Any]) -> Tensor:

@@ -55,8 +55,10 @@ class Watcher:
                 self._handles.append(on_write.register_forward_hook(self._written))
         if self.scores is not None:
             self._handles.append(self.scores.register_forward_hook(self._scored))
+        # Fading acts only in a merge, and short episodes have none.
+        may_idle = {part.log_fade for part in self.module.modules() if isinstance(part, LearntMemory)}
         for name, parameter in self.module.named_parameters():
-            if parameter.requires_grad:
+            if parameter.requires_grad and parameter not in may_idle:
                 self._waiting[name] = parameter.register_hook(self._first_gradient(name))
         return self
 

@@ -16,7 +16,7 @@ DRAFTED_WRITE_RATE = 0.1  # as specified
 CENTRE_HORIZON = 50  # states; short enough to follow an encoder that is still learning
 FREE_MASS = 0.1  # a slot whose faded write count is below this is given up when a new state finds no empty one
 LEAST_MASS = 1e-4  # fading stops here, since 0 means empty
-COPY = 0.05  # squared distance ÷ the variance of what is held; merging such states loses about 1% of it
+COPY = 0.002  # squared distance ÷ the variance of what is held, and ÷ the state's own squared length
 MUCH_NEARER = 0.25  # a ratio of squared distances
 SHARP_FOR = 16  # slots; with more in use, reads sharpen so that all the others together still weigh little
 
@@ -155,9 +155,18 @@ class ContextMemory(SlotMemory):
         held = self._held()[..., None, :]
         return super().attend(queries, keys, temperature, held | ~held.any(-1, keepdim=True) if mask is None else mask)
 
+    @torch.no_grad()
+    def _nearby(self, state: Tensor) -> Tensor:
+        """The slots that are not much farther than the nearest, since a cosine cannot tell a state from its double."""
+        stored = (self.memory @ self.query_proj.weight[:, -state.shape[-1] :]).float()
+        distances = torch.cdist(self._centred(state).float(), stored, compute_mode="donot_use_mm_for_euclid_dist")
+        distances = distances.square().masked_fill(~self._held()[..., None, :], torch.inf)
+        return MUCH_NEARER * distances <= distances.amin(-1, keepdim=True)
+
     def read(self, state: Tensor) -> Tensor:
         """[..., latent_dim] for states [..., latent_dim] or cues [..., cue_dim]. Reading changes nothing."""
-        weights = self.attend(*self.address(state.unsqueeze(-2) if state.ndim < self.memory.ndim else state))
+        asked = state.unsqueeze(-2) if state.ndim < self.memory.ndim else state
+        weights = self.attend(*self.address(asked), mask=self._nearby(asked) if self._centres_itself else None)
         mixed = weights @ self.memory.clone()
         if self.design.tied:  # undo the write, so that what comes back is the stored state
             read = mixed @ self.query_proj.weight + self.centre
@@ -167,19 +176,25 @@ class ContextMemory(SlotMemory):
 
     def _checked(self, state: Tensor) -> Tensor:
         state = state.to(self.centre.dtype)
-        if state.shape[-1:] != (self.latent_dim,) or not state.isfinite().all():
-            raise ValueError(f"state must be finite and [..., {self.latent_dim}]; its shape is {tuple(state.shape)}")
+        if state.shape[-1:] != (self.latent_dim,):
+            raise ValueError(f"state must be [..., {self.latent_dim}], not {list(state.shape)}")
+        if not state.isfinite().all():
+            raise ValueError(f"state holds NaN, or a value that is infinite in {state.dtype}")
         return state
 
     @torch.no_grad()
     def observe(self, state: Tensor) -> None:
-        """Move the centre towards these states without storing them. What the slots hold moves with it."""
+        """Move the centre towards these states without storing them.
+
+        Once it has settled, a move is taken for the encoder's drift, and what the slots hold moves with it.
+        """
         states = self._checked(state).reshape(-1, self.latent_dim)
         if self.design.centre and len(states):
-            if self._centres_itself:  # the first centre is no drift, so what was written must stay where it is
-                self._slots[self.mass > 0] -= self.query_proj(states.mean(0) - self.centre)
             self.seen += 1
-            self.centre.lerp_(states.mean(0), 1 / min(int(self.seen), CENTRE_HORIZON))
+            move = (states.mean(0) - self.centre) / min(int(self.seen), CENTRE_HORIZON)
+            self.centre += move
+            if self.seen <= CENTRE_HORIZON:
+                self._slots[self.mass > 0] -= F.linear(move, self.query_proj.weight)
 
     @torch.no_grad()
     def write(self, state: Tensor) -> None:
@@ -236,7 +251,7 @@ class ContextMemory(SlotMemory):
 
         mean, distances = self._mean_held(keys), distances_to(query)
         variance = self._mean_held(distances_to(mean).nan_to_num(posinf=0)[..., None])[:, 0]
-        is_near = distances <= COPY * variance
+        is_near = distances <= COPY * torch.minimum(variance, query.square().sum(-1))
         if (is_full := self.mass.all(-1) & ~is_near.any(-1)).any():
             gap, keep = twin_of(drop := self.gap.argmin(-1))
             merges = is_full & (gap < MUCH_NEARER * distances.amin(-1))
@@ -276,6 +291,13 @@ class ContextMemory(SlotMemory):
 
     @torch.no_grad()
     def clear(self, banks: int | list[int] | Tensor | None = None) -> None:
-        """Forget everything that was written: in every bank, or in those that an index or a mask picks."""
-        chosen = slice(None) if banks is None else [banks] if isinstance(banks, int) else banks
+        """Forget everything; or what was written to the banks that indices or a mask pick, keeping the centre."""
+        chosen = torch.arange(self.banks, device=self.mass.device)
+        if banks is None:
+            self.centre.zero_()
+            self.seen.zero_()
+        else:
+            chosen = chosen[banks].flatten()
+            if len(chosen.unique()) < len(chosen):
+                raise ValueError("banks names a bank twice; a mask must be of type bool")
         self._slots[chosen], self.mass[chosen] = self.blank, 0

@@ -39,8 +39,12 @@ class SlotState:
     time: Tensor  # [batch], steps since the episode began
     placed: Tensor  # [batch, 2], the last write's slot, and whether it replaced what was there
 
-    def __getitem__(self, rows: Tensor | slice | list[int]) -> Self:
+    def __getitem__(self, rows: Tensor | slice | list[int] | int) -> Self:
+        rows = [rows] if isinstance(rows, int) else rows
         return type(self)(*(part[rows] for part in vars(self).values()))
+
+    def to(self, device: torch.device | str) -> Self:
+        return type(self)(*(part.to(device) for part in vars(self).values()))
 
     def detach(self) -> Self:
         return type(self)(*(part.detach() for part in vars(self).values()))
@@ -90,8 +94,9 @@ class LearntMemory(SlotMemory):
         clocks = slots.new_zeros(batch, self.num_slots, 2 * FREQUENCIES)
         return SlotState(slots, slots[..., 0], written, clocks, written[:, 0], written.new_zeros(batch, 2))
 
-    def reset(self, state: SlotState, ended: Any) -> SlotState:
+    def reset(self, state: SlotState | None, ended: Any) -> SlotState:
         """The state with the episodes emptied where `ended` [batch] is true."""
+        state = self.blank(len(ended)) if state is None else state
         ended = torch.as_tensor(ended, device=state.time.device).bool()
         if ended.shape != state.time.shape:
             raise ValueError(f"the state holds {len(state.time)} episodes, but ended has shape {list(ended.shape)}")
@@ -130,11 +135,12 @@ class LearntMemory(SlotMemory):
         is_full = state.mass.all(-1, keepdim=True)
         if not is_full.any():
             return place(is_full, state.mass, state.mass.sign())
-        coming = self._clock(state.time[:, None] + torch.arange(self.num_slots + 1, device=key.device))
+        size = state.mass.shape[1]
+        coming = self._clock(state.time[:, None] + torch.arange(size + 1, device=key.device))
         sought = self._turned(turn[:, None], coming[:, 1:])
         # Steps still to come compete too, or a query for one of them would mark whichever slot happens to be closest.
         picks = (sought @ torch.cat([state.clocks, coming], 1).mT).abs().softmax(-1)
-        needed = picks[..., : self.num_slots].amax(1)
+        needed = picks[..., :size].amax(1)
         staleness = (state.time[:, None] - state.written) / self.patience - NEEDED * needed
         keys = state.slots[..., : self.widths[0]]
         is_near = (key[:, None] @ keys.mT)[:, 0] > self.novelty * torch.linalg.vector_norm(keys, dim=-1)
@@ -177,6 +183,8 @@ class LearntMemory(SlotMemory):
     def _begin(self, inputs: Tensor, state: SlotState | None, axes: list[str]) -> SlotState:
         if inputs.ndim != len(axes) + 1 or inputs.shape[-1] != self.input_dim or not inputs.numel():
             raise ValueError(f"inputs must be [{', '.join(axes)}, {self.input_dim}], not {list(inputs.shape)}")
+        if not inputs.isfinite().all():  # side by side, one such step would spoil the steps before it too
+            raise ValueError("inputs holds NaN or an infinite value")
         if state is not None and len(state.time) != len(inputs):
             raise ValueError(f"the state holds {len(state.time)} episodes, but inputs has {len(inputs)}")
         return self.blank(len(inputs)) if state is None else state
@@ -199,7 +207,8 @@ class LearntMemory(SlotMemory):
         step: to skip it, stack each `state.placed` that `step` gave, as `placed` [batch, steps, 2].
         """
         state = self._begin(inputs, state, ["batch", "steps"])
-        starts = torch.zeros_like(inputs[..., 0], dtype=torch.bool) if starts is None else starts.bool()
+        starts = torch.zeros_like(inputs[..., 0]) if starts is None else starts
+        starts = torch.as_tensor(starts, device=inputs.device).bool()
         if starts.shape != inputs.shape[:2] or (placed is not None and placed.shape != (*starts.shape, 2)):
             raise ValueError(f"starts must be {list(inputs.shape[:2])}, and placed {[*inputs.shape[:2], 2]}")
         outputs = []

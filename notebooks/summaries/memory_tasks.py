@@ -96,7 +96,7 @@ elif to_gru.shows(worse):
 elif to_gru.seeds:
     answer = f"On {task}, these seeds cannot tell slots from the GRU."
 else:
-    answer = f"On {task}, that needs slots and gru, which were not both run."
+    answer = f"On {task}, there is no answer without runs of both slots and gru."
 ring = ""
 if to_window.shows(better):
     ring = "They also beat a window of as many steps, so the gain is not a ring buffer's."

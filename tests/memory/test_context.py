@@ -114,6 +114,38 @@ def test_many_slots_blur_nothing(count, slots):
     memory, states = kvmem.ContextMemory(64, num_slots=slots), torch.randn(count, 64)
     memory.write(states)
     assert error(memory, states) < 1e-3
+    memory.observe(states)  # reads then go by cosine alone
+    assert error(memory, states) < 1e-3
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda states: states * torch.tensor([100.0, *[1] * 7])[:, None],
+        lambda states: states[:, :3] @ torch.randn(3, 64),
+        lambda states: torch.cat([states, 2 * states]),
+        lambda states: states[:, :1],
+    ],
+    ids=["one is huge", "low rank", "doubles", "one number"],
+)
+def test_states_that_a_cosine_cannot_tell_apart_are_kept(make):
+    states = make(torch.randn(8, 64))
+    memory = kvmem.ContextMemory(states.shape[1])
+    memory.write(states)
+    assert ((memory.read(states) - states).norm(dim=-1) < 0.05 * states.norm(dim=-1)).all()
+
+
+def test_stored_states_stay_put_while_the_centre_settles_and_then_follow_drift():
+    memory, states = kvmem.ContextMemory(64), torch.randn(8, 64)
+    for state in states:
+        memory.observe(state)
+        memory.write(state)
+    assert error(memory, states) < 1e-2
+    for drift in [0] * 300 + [3] * 300:
+        memory.observe(states + drift)
+    assert error(memory, states + 3) < 0.05
+    memory.clear()
+    assert memory.read(states).abs().max() < 0.1
 
 
 def test_observing_refuses_what_would_spoil_the_centre_and_its_first_call_moves_nothing():
@@ -145,6 +177,11 @@ def test_a_cleared_bank_holds_no_trace_and_the_others_are_whole(which):
     memory.clear(which)
     torch.testing.assert_close(memory.read(states)[1], fresh[1])
     torch.testing.assert_close(memory.read(states)[0], fresh[0] if which is None else states[0], atol=0.01, rtol=0)
+
+
+def test_a_mask_of_integers_is_not_taken_for_indices():
+    with pytest.raises(ValueError, match="bool"):
+        kvmem.ContextMemory(4, banks=3).clear(torch.tensor([1, 0, 1]))
 
 
 def test_consolidation_stops_once_there_is_room():

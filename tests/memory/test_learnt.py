@@ -50,7 +50,7 @@ def test_a_sequence_can_be_cut_anywhere_and_leaves_its_state_alone():
     head, state = memory(inputs[:, :17])
     before = copy.deepcopy(vars(state := state.detach()))
     torch.testing.assert_close(torch.cat([head, memory(inputs[:, 17:], state)[0]], 1), memory(inputs)[0])
-    torch.testing.assert_close(memory.step(inputs[1:, 17], state[1:])[0], memory(inputs)[0][1:, 17])
+    torch.testing.assert_close(memory.step(inputs[2:, 17], state[2].to("cpu"))[0], memory(inputs)[0][2:, 17])
     torch.testing.assert_close(vars(state), before, rtol=0, atol=0)
 
 
@@ -111,6 +111,13 @@ def test_it_learns_to_recall_and_is_healthy_under_watch_diagnose_and_lesion():
     assert kvmem.lesion(memory, lambda batch: memory(batch)[0], inputs).codes == ["bypassed"]
 
 
+def test_episodes_too_short_to_merge_leave_no_dead_gradient():
+    memory = made(64)
+    with kvmem.watch(memory) as watcher:
+        memory(torch.randn(4, 40, 6).double())[0].square().mean().backward()
+    assert "dead_gradient" not in watcher.report().codes
+
+
 def test_a_ring_of_writes_is_no_fault_but_a_constant_input_is():
     memory = asking_for(made(8, novelty=2.0), 3)
     memory.gate.weight.data.zero_()
@@ -138,6 +145,7 @@ def test_sixteen_bits_and_autocast_keep_time_late_in_an_episode(dtype):
         (lambda memory: memory.step(torch.zeros(2, 6), memory.blank(3)), "3 episodes"),
         (lambda memory: memory.reset(memory.blank(3), [True]), "3 episodes"),
         (lambda memory: memory(torch.zeros(2, 3, 6), starts=torch.zeros(3, 2)), "starts"),
+        (lambda memory: memory(torch.full((2, 3, 6), torch.nan)), "NaN"),
         (lambda _: kvmem.LearntMemory(6, 5, 0), "positive"),
     ],
 )
