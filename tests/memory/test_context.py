@@ -103,6 +103,18 @@ def test_states_that_fit_are_kept_at_any_width_and_in_any_order(seed, width, cou
     assert error(memory, states) < 0.05
 
 
+def test_rough_copies_merge_to_make_room():
+    memory, states = kvmem.ContextMemory(64, num_slots=8), torch.randn(8, 64)
+    memory.write(torch.cat([states[:1], states[1] + 0.1 * torch.randn(7, 64), states[2:]]))
+    assert error(memory, states) < 0.01
+
+
+def test_a_faded_state_is_not_given_up_for_a_rough_copy():
+    memory, states = kvmem.ContextMemory(64, num_slots=200), torch.randn(8, 64)
+    memory.write(torch.cat([states, states[0] + 0.3 * torch.randn(300, 64)]))
+    assert error(memory, states) < 0.05
+
+
 def test_a_repeated_state_keeps_to_its_slot():
     memory, states = kvmem.ContextMemory(64), torch.randn(8, 64)
     memory.write(torch.cat([states, states[0] + 0.01 * torch.randn(300, 64)]))

@@ -78,6 +78,32 @@ def test_a_slot_that_is_about_to_be_read_is_spared():
     assert stepped(asking_for(made(8), 13), same)[2][0, -1, 0] > 3  # steps 9 to 16 will ask for times up to 3
 
 
+def test_such_a_slot_is_neither_replaced_nor_merged_into_even_if_it_is_the_only_like_one():
+    memory = asking_for(made(8, novelty=0.999), 13)
+    inputs = torch.randn(1, 9, 6).double()
+    inputs[0, 8] = inputs[0, 0]
+    slot, is_novel = stepped(memory, inputs)[2][0, -1]
+    assert slot > 3 and is_novel
+
+
+def test_the_read_by_time_recalls_with_either_sign():
+    memory, inputs, reads = asking_for(made(8), 3), torch.randn(1, 8, 6).double(), []
+    memory.on_read.register_forward_hook(lambda _, __, read: reads.append(read[0, 4:, 3:6]))
+    memory(inputs)
+    memory.query.bias.data *= -1
+    memory(inputs)
+    assert reads[0].abs().max() > 0.1
+    torch.testing.assert_close(reads[1], -reads[0])
+
+
+def test_a_slot_weighs_in_a_read_as_its_gate_does():
+    memory, inputs = made(), torch.randn(1, 4, 6).double()
+    for layer in (memory.query, memory.key):
+        layer.weight.data.zero_()
+    gates = memory.writes(inputs)[1][0, :3]
+    torch.testing.assert_close(memory.scores(inputs)[0, 3, 0, :3].softmax(-1), gates / gates.sum())
+
+
 def test_merged_writes_weigh_by_their_gates_and_fade():
     memory, inputs = made(1, novelty=-1.0), torch.randn(1, 3, 6).double()
     memory.log_fade.data.fill_(0.0)
