@@ -80,6 +80,7 @@ def test_a_slot_that_is_about_to_be_read_is_spared():
 
 def test_such_a_slot_is_neither_replaced_nor_merged_into_even_if_it_is_the_only_like_one():
     memory = asking_for(made(8, novelty=0.999), 13)
+    memory.gate.weight.data.zero_()
     inputs = torch.randn(1, 9, 6).double()
     inputs[0, 8] = inputs[0, 0]
     slot, is_novel = stepped(memory, inputs)[2][0, -1]
