@@ -35,7 +35,7 @@ seed = 42
 contexts = 6
 num_slots = 16
 generations = 24  # each is 32 lives of 320 ticks
-rate = 0.004
+rate = 0.006
 
 # %%
 from contextlib import nullcontext
@@ -131,7 +131,7 @@ def build(settings, seed, contexts=6, num_slots=16, count=64):
 # policy optimisation, with $\rho$ the ratio of an action's probability to what it was, and $A$ its advantage.
 #
 # $$\mathcal L = -\min\left(\rho A,\ \operatorname{clip}(\rho, 0.8, 1.2)\, A\right)
-# + 1.5\, (V - V_\text{target})^2 - 0.05\, H$$
+# + 1.5\, (V - V_\text{target})^2 - 0.1\, H$$
 #
 # Then the weights are fixed, and the agent acts greedily in 64 lives that it has never met.
 

@@ -31,7 +31,7 @@ seed = 42
 env = "kvmem/CuedRandom-v0"  # any Gymnasium id with discrete actions, such as popgym-AutoencodeEasy-v0
 num_slots = 0  # 0 is 16 in kvmem's cued worlds, and 64 elsewhere
 steps = 600_000
-rate = 0.004
+rate = 0.006
 discount = 0.7  # these tasks pay at once for what is remembered; raise it if rewards come late
 
 # %%
@@ -152,15 +152,17 @@ def build(arm, env, seed, num_slots=0, count=64):
 # advantage, $V$ the value and $H$ the policy's entropy:
 #
 # $$\mathcal L = -\min\left(\rho A,\ \operatorname{clip}(\rho, 0.8, 1.2)\, A\right)
-# + 1.5\, (V - V_\text{target})^2 - 0.05\, H$$
+# + 1.5\, (V - V_\text{target})^2 - 0.1\, H$$
 #
-# The value's weight is high, because predicting the return is much of what teaches the keys.
+# The value's weight is high, because predicting the return is much of what teaches the keys. But for the first
+# 100,000 steps it is 0.01: the value's gradient would drown the faint one from which the read by time begins.
 
 # %%
-CLIP, VALUE_WEIGHT, ENTROPY_WEIGHT = 0.2, 1.5, 0.05
+CLIP, VALUE_WEIGHT, ENTROPY_WEIGHT = 0.2, 1.5, 0.1
+FIRST_VALUE_WEIGHT, WARM_UP = 0.01, 100_000
 
 
-def ppo_loss(policy, episodes, advantages):
+def ppo_loss(policy, episodes, advantages, steps):
     live = episodes.live
     log_probs, values = (part[live] for part in policy(episodes.inputs, episodes.start, episodes.placed))
     advantages = advantages[live]
@@ -169,7 +171,8 @@ def ppo_loss(policy, episodes, advantages):
     ratio = (log_probs.gather(1, episodes.actions[live][:, None])[:, 0] - episodes.log_probs[live]).exp()
     gain = torch.minimum(ratio * advantages, ratio.clamp(1 - CLIP, 1 + CLIP) * advantages).mean()
     entropy = -(log_probs.exp() * log_probs).sum(-1).mean()
-    return VALUE_WEIGHT * value_error - gain - ENTROPY_WEIGHT * entropy
+    value_weight = VALUE_WEIGHT if steps >= WARM_UP else FIRST_VALUE_WEIGHT
+    return value_weight * value_error - gain - ENTROPY_WEIGHT * entropy
 
 
 # %% [markdown]

@@ -19,11 +19,11 @@ LONGEST_TEST = 80 * SPAN  # steps; a greedy policy may never end its episode
 @dataclass(frozen=True)
 class Schedule:
     steps: int
-    rate: float = 0.004  # falls to 0 over the last third
+    rate: float = 0.006  # falls to 0 over the last third
     discount: float = 0.7
     trace: float = 0.5  # λ of generalised advantage estimation
     epochs: int = 2
-    minibatch: int = 512  # steps, rounded to whole episodes
+    minibatch: int = 340  # steps, rounded to whole episodes
 
 
 def advantages_of(episodes: Episodes, schedule: Schedule, reward_unit: float) -> Tensor:
@@ -42,9 +42,9 @@ def outcome(*spans: Episodes) -> dict[str, float]:
 
 
 def train(
-    policy: Policy, lives: Lives, loss: Callable[[Policy, Episodes, Tensor], Tensor], schedule: Schedule
+    policy: Policy, lives: Lives, loss: Callable[[Policy, Episodes, Tensor, int], Tensor], schedule: Schedule
 ) -> pd.DataFrame:
-    """Play a batch, descend `loss(policy, episodes, advantages)`, and repeat. Returns a row a batch."""
+    """Play a batch, descend `loss(policy, episodes, advantages, steps so far)`, and repeat. Returns a row a batch."""
     parameters = list(policy.parameters())
     optimiser = torch.optim.AdamW(parameters, lr=schedule.rate, fused=True)
     curve, steps = [], 0
@@ -60,7 +60,7 @@ def train(
                 for chosen in torch.randperm(len(advantages), generator=lives.generator).tensor_split(count):
                     some = episodes[chosen]
                     optimiser.zero_grad()
-                    loss(policy, some, advantages[chosen, : some.live.shape[1]]).backward()
+                    loss(policy, some, advantages[chosen, : some.live.shape[1]], steps).backward()
                     torch.nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
                     optimiser.step()
             progress.update(min(played, schedule.steps - steps))

@@ -114,14 +114,16 @@ def test_each_term_of_the_loss_pulls_its_own_way():
     policy, lives = tasks.build("none", "tests/Countdown-v0", 0, count=2)
     episodes = lives.play(policy)
 
-    def pulls(advantages, log_probs):
+    def pulls(advantages, log_probs, steps=0):
         logits = log_probs.expand(*episodes.live.shape, 2).clone().requires_grad_()
         values = episodes.values.clone().requires_grad_()
-        loss = tasks.ppo_loss(lambda *_: (logits.log_softmax(-1), values), episodes, advantages)
+        loss = tasks.ppo_loss(lambda *_: (logits.log_softmax(-1), values), episodes, advantages, steps)
         return [-part[episodes.live] for part in torch.autograd.grad(loss, [logits, values])]
 
     on_logits, on_values = pulls(torch.ones_like(episodes.values), torch.tensor([1.0, 0]))
     assert (on_values > 0).all() and (on_logits[:, 0] < 0).all()  # equal advantages leave only the entropy
+    later = pulls(torch.ones_like(episodes.values), torch.zeros(2), tasks.WARM_UP)[1]
+    assert (later > 100 * on_values).all()
     episodes.log_probs[:], favouring_0 = np.log(0.5), 1 - 2.0 * episodes.actions
     assert (pulls(favouring_0, torch.zeros(2))[0][:, 0] > 0).all()
     assert (pulls(favouring_0, torch.tensor([1.0, 0]))[0][:, 0] < 0).all()  # past the clip
