@@ -127,8 +127,8 @@ def build(settings, seed, contexts=6, num_slots=16, count=64):
 # %% [markdown]
 # ## Learn a policy, then live new lives
 #
-# The trainer and its loss are those of [notebook 09](09_learn_the_addresses.ipynb), which explains them: proximal
-# policy optimisation, with $\rho$ the ratio of an action's probability to what it was, and $A$ its advantage.
+# The trainer and its loss are those of notebook 09, which explains them: proximal policy optimisation,
+# with $\rho$ the ratio of an action's probability to what it was, and $A$ its advantage.
 #
 # $$\mathcal L = -\min\left(\rho A,\ \operatorname{clip}(\rho, 0.8, 1.2)\, A\right)
 # + 1.5\, (V - V_\text{target})^2 - 0.1\, H$$
