@@ -1,5 +1,3 @@
-from base64 import b64encode
-
 """Reports as a reader meets them."""
 
 import base64
@@ -36,9 +34,10 @@ def test_set_up_is_folded_and_each_panel_is_an_image_with_alt_text(monkeypatch):
 def test_a_variant_is_a_section_of_its_studys_page_and_the_front_page_has_a_figure(command, home):
     assert command("--variant", "fast", "--set", "rate=2").returncode == 0
     assert (
-        b64encode((home / "variants/fast/figure.png").read_bytes()).decode() in (home.parent / "index.html").read_text()
+        base64.b64encode((home / "variants/fast/figure.png").read_bytes()).decode()
+        in (home.parent / "index.html").read_text()
     )
     assert command().returncode == 0
     page, front = (home / "index.html").read_text(), (home.parent / "index.html").read_text()
     assert page.count("<h3>fast</h3>") == 1 and "rate = 2.0" in page and 'href="variants/fast/index.html"' in page
-    assert b64encode((home / "figure.png").read_bytes()).decode() in front and not (home / "superseded").exists()
+    assert base64.b64encode((home / "figure.png").read_bytes()).decode() in front and not (home / "superseded").exists()
