@@ -3,9 +3,8 @@
 import io
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -179,44 +178,3 @@ def trade_off(curves: pd.DataFrame, others: str) -> None:
         axes.set(xlabel=f"share of {others} answered", ylabel="share of rewordings answered")
         axes.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
         axes.legend(loc="lower right")
-
-
-def _usage(axes: Axes, usage: Any) -> None:
-    axes.stairs(usage, np.arange(len(usage) + 1) - 0.5, fill=True, linewidth=0.8, edgecolor="C0", alpha=0.6)
-    axes.set(xlabel="slot", ylabel="share of reads won")
-    reference(axes, "uniform", 1 / len(usage))
-
-
-def _margins(axes: Axes, margins: Any) -> None:
-    axes.hist(np.asarray(margins, dtype=float), 30, range=(0, 1.05 * float(margins.max()) or 1))
-    axes.set(xlabel="top score − second score", ylabel="reads")
-    axes.locator_params("x", nbins=4)
-
-
-def _writes(axes: Axes, slots: Any) -> None:
-    axes.plot(slots, ".", markersize=2)
-    axes.set(xlabel="write", ylabel="slot written")
-    axes.locator_params(integer=True, min_n_ticks=1)
-
-
-def _payloads(axes: Axes, payloads: Any) -> None:
-    axes.plot(payloads.T, linewidth=0.6)
-    axes.set(xlabel="component", ylabel="last values stored")
-
-
-PANELS: dict[str, Callable[[Axes, Any], None]] = {
-    "usage": _usage,
-    "margins": _margins,
-    "label_slot": partial(heat_map, rows="label", columns="slot"),
-    "writes": _writes,
-    "payloads": _payloads,
-    "gradients": partial(bars, label="first nonzero gradient's norm"),
-    "changes": partial(bars, label="change in output ÷ its spread"),
-}
-
-
-def diagnosis(series: Mapping[str, Any]) -> None:
-    """A panel for each thing that a report measured."""
-    with figure(len(series), 2 if len(series) == 4 else 3, (3.6, 2.4)) as panels:
-        for axes, (name, data) in zip(panels, series.items(), strict=True):
-            PANELS[name](axes, data)

@@ -73,7 +73,7 @@ def test_every_study_has_finished_reference_runs():
     assert set(runs.study) == set(BUILT_IN) and (runs.status == "finished").all() and not runs.quick.any()
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/agents.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/agents.md", "docs/diagnosis.md"])
 def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for block in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):

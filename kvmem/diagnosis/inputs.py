@@ -1,7 +1,7 @@
-"""Check what `diagnose` was given, and bring it to one shape."""
+"""Check what `diagnose` was given, and bring it to one shape: a sample for each head."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
@@ -11,9 +11,11 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from kvmem.diagnosis.reads import Form, Sample, finite, product_choices
 from kvmem.memory.addressing import dot_scores
 
-CHUNK = 2**19  # scores held at a time: bounds memory, and fits a processor's cache
+FORMS: tuple[Form, ...] = ("queries", "scores", "weights", "choices")
+LEAST_MASK = -9000  # masks in use run from −10,000 down to −∞
 
 
 def as_tensor(name: str, given: Any, least_axes: int = 0) -> Tensor:
@@ -33,105 +35,229 @@ def as_tensor(name: str, given: Any, least_axes: int = 0) -> Tensor:
     return tensor
 
 
-def finite(name: str, tensor: Tensor) -> Tensor:
-    """On the CPU, in at least float32."""
-    tensor = tensor.cpu().to(torch.float64 if tensor.dtype == torch.float64 else torch.float32)
-    if not all(extreme.isfinite() for extreme in tensor.aminmax()):
-        raise ValueError(f"{name} holds NaN or infinity")
-    return tensor
+def _has_unit_sums(tensor: Tensor, axis: int) -> bool:
+    """Rows of zeros, which are padding, may be among them."""
+    sums = tensor.sum(axis, dtype=torch.float32)
+    return tensor.shape[axis] > 1 and bool(((sums - 1).abs() < 0.02).logical_or(sums == 0).all() and sums.any())
+
+
+def _check_weights(weights: Tensor) -> None:
+    if weights.nan_to_num(0).amin() < 0:
+        raise ValueError("weights holds negative numbers, so it is no softmax; give logits as scores=")
+    if _has_unit_sums(weights, -1):
+        return
+    if axes := [axis for axis in range(weights.ndim - 1) if _has_unit_sums(weights, axis)]:
+        raise ValueError(f"weights sums to 1 along axis {axes[-1]}; move the slots to the last axis")
+    # Less than 1 is a top-k gate, and dropout keeps the mean at 1.
+    if (total := float(weights.sum(-1, dtype=torch.float32).nanmean())) > 1.25:
+        raise ValueError(f"weights sums to {total:.3g} over the slots; give logits as scores=, or normalise it")
+
+
+def _with_true_masks(scores: Tensor) -> Tensor:
+    """With −∞ for the large constants that stand for it. Distances can be as large, but are not constant."""
+    if not scores.is_floating_point() or not (is_low := scores < LEAST_MASK).any():
+        return scores
+    low = scores[is_low & (scores > -1e8)].float()
+    multiples = low / low.max() if len(low) else low  # two masks may have been added
+    is_constant = ((multiples - multiples.round()).abs() < 0.02).all()
+    return scores.masked_fill(is_low, -torch.inf) if is_constant and (~is_low).any() else scores
+
+
+def _per_read(name: str, tensor: Tensor, shape: torch.Size, heads: int | None) -> Tensor:
+    """In the reads' shape. With heads, they may all share one."""
+    if heads is not None and tensor.shape == shape[:heads] + shape[heads + 1 :]:
+        tensor = tensor.unsqueeze(heads).expand(shape)
+    if tensor.shape != shape and tensor.shape != (shape.numel(),):
+        hint = "; a mask of slots is slot_mask" if name == "mask" else ""
+        raise ValueError(
+            f"{name} has shape {tuple(tensor.shape)}, but there must be one for each read: {tuple(shape)}{hint}"
+        )
+    return finite(name, tensor.cpu().double()).reshape(shape)
+
+
+def _flags(name: str, tensor: Tensor) -> Tensor:
+    if not tensor.any() or ((tensor != 0) & (tensor != 1)).any():
+        raise ValueError(f"{name} must be 1 or True for what is real and 0 or False for the rest, with something real")
+    return tensor.bool()
+
+
+def _aligned(name: str, tensor: Tensor, leading: torch.Size) -> Tensor:
+    """[..., x, y] with an axis for each of `leading`, which it must broadcast to."""
+    extra = tensor.shape[:-2]
+    if len(extra) > len(leading) or any(a not in (1, b) for a, b in zip(extra[::-1], leading[::-1], strict=False)):
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}, whose leading axes do not fit the reads' {leading}")
+    return tensor[(None,) * (len(leading) - len(extra))]
+
+
+def _one_if_copies(tensor: Tensor, axes: int) -> Tensor:
+    """Without its leading axes, if it is the same all along them."""
+    first = tensor[(0,) * (tensor.ndim - axes)]
+    return first if first.numel() == tensor.numel() or (tensor == first).all() else tensor
 
 
 @dataclass
-class Sample:
-    """Reads of one memory: `rows` are queries [n, d] if there are `keys` [slots, d], or else scores [n, slots]."""
+class Given:
+    """The arguments of `diagnose`."""
 
-    rows: Tensor
-    keys: Tensor | None = None
-    values: Tensor | None = None  # [slots, e]
-    labels: Tensor | None = None  # [n], integers from 0
+    queries: Any = None
+    keys: Any = None
+    values: Any = None
+    labels: Any = None
+    scores: Any = None
+    weights: Any = None
+    choices: Any = None
+    mask: Any = None
+    slot_mask: Any = None
+    slots: int | None = None
+    top_k: int | None = None
+    heads: int | None = None
+    temperature: float = 1.0
+    distance: bool = False
+    product: bool = False
+    per_example: bool = False
 
     @property
-    def num_slots(self) -> int:
-        return self.rows.shape[1] if self.keys is None else len(self.keys)
+    def form(self) -> Form:
+        forms = [form for form in FORMS if getattr(self, form) is not None]
+        if len(forms) != 1 or (self.queries is None) != (self.keys is None):
+            raise ValueError("give one of: queries and keys, scores, weights, or choices with slots")
+        return forms[0]
 
-    def chunks(self) -> Iterator[Tensor]:
-        name = "scores" if self.keys is None else "queries"
-        rows = max(CHUNK // max(self.num_slots, self.rows.shape[1]), 64)
-        return (finite(name, part) for part in self.rows.split(rows))
+    def _choices(self, picks: Tensor) -> Tensor:
+        if picks.is_floating_point() or picks.dtype == torch.bool:
+            raise ValueError(f"choices must be slot numbers, not {picks.dtype}; give a one-hot array as weights=")
+        if self.slots is None or picks.long().max() >= self.slots:
+            raise ValueError(f"choices go up to {int(picks.long().max())}, so slots must be more, not {self.slots}")
+        if (self.top_k or 1) > 1 and picks.shape[-1] != self.top_k:
+            raise ValueError(f"choices has shape {tuple(picks.shape)}, but its last axis must be top_k long")
+        return picks.long() if picks.ndim > 1 and picks.shape[-1] == self.top_k else picks.long()[..., None]
 
-    def scores(self, chunk: Tensor) -> Tensor:
-        # A key component that all slots share cannot change a softmax, but it can drown the rest in rounding.
-        return chunk if self.keys is None else dot_scores(chunk, (self.keys - self.keys.mean(0)).to(chunk.dtype))
+    def _rows(self) -> tuple[Form, Tensor, int, str]:
+        """The form, the reads [..., width], the number of slots, and a note if the form is not the one named."""
+        form, rows = self.form, as_tensor(self.form, getattr(self, self.form), 1)
+        if self.product and form != "choices":
+            if form != "scores" or rows.shape[-2:-1] != (2,) or not 0 < (self.top_k or 0) <= rows.shape[-1] ** 2:
+                raise ValueError("product keys need scores [..., 2, sub-keys], and top_k")
+            return "choices", product_choices(rows, self.top_k or 1), rows.shape[-1] ** 2, ""
+        if form == "choices":
+            return form, self._choices(rows), self.slots or 0, ""
+        if form == "queries":
+            return form, rows, as_tensor("keys", self.keys, 2).shape[-2], ""
+        if form == "weights":
+            _check_weights(rows)
+        elif rows.nan_to_num(0).amin() >= 0 and _has_unit_sums(rows, -1):
+            return "weights", rows, rows.shape[-1], "These scores sum to 1, so they were judged as weights=."
+        return form, _with_true_masks(rows) if form == "scores" else rows, rows.shape[-1], ""
 
-    def thinned(self, most: int) -> Sample:
-        """At most this many reads, drawn from a private random stream."""
-        picks = torch.randint(len(self.rows), (most,), generator=torch.Generator().manual_seed(0)).unique()
-        kept = slice(None) if len(self.rows) <= most else picks
-        labels = None if self.labels is None else self.labels[kept]
-        return Sample(finite("queries", self.rows[kept]), self.keys, self.values, labels)
+    def _check_numbers(self, slots: int, shape: torch.Size) -> None:
+        if slots < 2:
+            raise ValueError(f"{'keys' if self.keys is not None else self.form} must cover at least 2 slots")
+        if self.top_k is not None and not (isinstance(self.top_k, int | np.integer) and 1 <= self.top_k <= slots):
+            raise ValueError(f"top_k must be a whole number from 1 to the {slots} slots, not {self.top_k!r}")
+        if not 0 < self.temperature < math.inf:
+            raise ValueError(f"temperature must be over 0, not {self.temperature}")
+        if self.distance and self.keys is None:
+            raise ValueError("distance needs queries and keys; give ready distances as scores=-distances, top_k=1")
+        if self.heads is not None and not 0 <= self._head_axis() < len(shape):
+            raise ValueError(f"heads is the axis that holds heads: 0 to {len(shape) - 1} here, not {self.heads}")
 
+    def _head_axis(self) -> int:
+        heads = self.heads or 0
+        return heads if heads >= 0 else heads + as_tensor(self.form, getattr(self, self.form)).ndim
 
-def _bank(name: str, given: Any) -> Tensor:
-    bank = finite(name, as_tensor(name, given, 2))
-    copies = bank.reshape(-1, *bank.shape[-2:])
-    if not (copies == copies[0]).all():
-        raise ValueError(
-            f"{name} has shape {tuple(bank.shape)} and holds several banks: diagnose one [slots, d] at a time"
+    def samples(self) -> list[Sample]:
+        form, rows, slots, note = self._rows()
+        shape, heads = rows.shape[:-1], None if self.heads is None else self._head_axis()
+        self._check_numbers(slots, shape)
+        banks = {n: as_tensor(n, bank, 2) for n in ("keys", "values") if (bank := getattr(self, n)) is not None}
+        if "keys" in banks and banks["keys"].shape[-1] != rows.shape[-1]:
+            raise ValueError(f"queries are {rows.shape[-1]} wide, but keys are {banks['keys'].shape[-1]} wide")
+        if "values" in banks and banks["values"].shape[-2] != slots:
+            raise ValueError(f"values has {banks['values'].shape[-2]} rows, but there are {slots} slots")
+        notes = {}
+        if (labels := self.labels) is not None:
+            if not isinstance(labels, Tensor) and (names := np.asarray(labels)).dtype.kind in "OSU":
+                labels = np.unique(names.astype(str), return_inverse=True)[1].reshape(names.shape)
+            notes["labels"] = _per_read("labels", as_tensor("labels", labels), shape, heads)
+        if self.mask is not None:
+            notes["mask"] = _flags("mask", _per_read("mask", as_tensor("mask", self.mask), shape, heads))
+        parts = {"rows": rows, **notes}
+        if self.slot_mask is not None:
+            slot_mask = _flags("slot_mask", as_tensor("slot_mask", self.slot_mask, 1))
+            try:
+                parts["slot_mask"] = slot_mask.expand(*shape, slots)
+            except RuntimeError:
+                raise ValueError(f"slot_mask {tuple(slot_mask.shape)} does not fit {(*shape, slots)}") from None
+        top_k = self.top_k or (1 if form == "choices" or self.distance else None)
+        whole = Sample(
+            form, rows, slots, (), rows, top_k=top_k, distance=self.distance, product=self.product, note=note
         )
-    return copies[0].double()
+        whole.temperature, whole.per_example = float(self.temperature), self.per_example
+        if heads is None:
+            return [_one_head(whole, **parts, **banks)]
+        whole.is_head, samples = True, []
+        for head in range(shape[heads]):
+            own = {name: part.select(heads, head) for name, part in parts.items()}
+            own |= {name: _bank_of(name, bank, shape, heads, head) for name, bank in banks.items()}
+            samples.append(_one_head(whole, **own))
+        return samples
 
 
-def _per_read(name: str, tensor: Tensor, shape: torch.Size) -> Tensor:
-    if tensor.shape != shape and tensor.shape != (shape.numel(),):
-        raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but there must be one for each read: {tuple(shape)}")
-    return finite(name, tensor.cpu().double()).flatten()
+def _bank_of(name: str, bank: Tensor, shape: torch.Size, heads: int, head: int) -> Tensor:
+    if bank.ndim == 2 or bank.shape[:-2] == (shape[heads],):
+        return bank if bank.ndim == 2 else bank[head]
+    if heads == len(shape) - 1 and bank.ndim == len(shape) + 1:
+        raise ValueError(f"{name} has a bank an example, so the reads must be [..., heads, reads, width]")
+    bank = _aligned(name, bank, shape if bank.ndim == len(shape) + 2 else shape[:-1])
+    return bank.select(heads, min(head, bank.shape[heads] - 1))
 
 
-def require_one_form(queries: Any, keys: Any, scores: Any) -> None:
-    if (queries is None) != (keys is None) or (queries is None) == (scores is None):
-        raise ValueError("give either queries and keys, or scores")
-
-
-def checked(queries: Any, keys: Any, scores: Any, values: Any, labels: Any, mask: Any) -> Sample:
-    require_one_form(queries, keys, scores)
-    rows = as_tensor("scores", scores, 1) if queries is None else as_tensor("queries", queries, 1)
-    if keys is None and rows.is_floating_point() and rows.amin().isneginf():  # a slot masked out, as by a top-k router
-        rows = rows.masked_fill(rows.isneginf(), float(rows.nan_to_num(0, 0, 0).amin()) - 100)
-    shape, sample = rows.shape[:-1], Sample(rows.reshape(-1, rows.shape[-1]))
-    if keys is not None:
-        sample.keys = _bank("keys", keys)
-        if sample.keys.shape[1] != rows.shape[-1]:
-            raise ValueError(f"queries are {rows.shape[-1]} wide, but keys are {sample.keys.shape[1]} wide")
-    if sample.num_slots < 2:
-        raise ValueError(f"{'scores' if keys is None else 'keys'} must cover at least 2 slots")
-    if values is not None:
-        sample.values = _bank("values", values)
-        if len(sample.values) != sample.num_slots:
-            raise ValueError(f"values has {len(sample.values)} rows, but there are {sample.num_slots} slots")
-    if labels is not None:
-        if not isinstance(labels, Tensor) and (names := np.asarray(labels)).dtype.kind in "OSU":
-            labels = np.unique(names.astype(str), return_inverse=True)[1].reshape(names.shape)
-        sample.labels = _per_read("labels", as_tensor("labels", labels), shape)
-    if mask is not None:
-        real = _per_read("mask", as_tensor("mask", mask), shape)
-        if not real.any() or ((real != 0) & (real != 1)).any():
-            raise ValueError("mask must be 1 or True for real reads and 0 or False for padding, with some real read")
-        sample.rows = sample.rows[real.bool().to(rows.device)]
-        sample.labels = None if sample.labels is None else sample.labels[real.bool()]
-    if sample.labels is not None:
-        sample.labels = sample.labels.unique(return_inverse=True)[1]
-    return sample
+def _one_head(
+    whole: Sample,
+    rows: Tensor,
+    keys: Tensor | None = None,
+    values: Tensor | None = None,
+    labels: Tensor | None = None,
+    mask: Tensor | None = None,
+    slot_mask: Tensor | None = None,
+) -> Sample:
+    sample = replace(whole, values=None if values is None else values.reshape(-1, *values.shape[-2:]))
+    keys = None if keys is None else _one_if_copies(keys, 2)
+    if slot_mask is not None and (slot_mask := _one_if_copies(slot_mask, 1)).ndim == 1:
+        sample.usable, slot_mask = slot_mask.cpu(), None
+    if keys is not None and (keys.ndim > 2 or slot_mask is not None):  # no one bank can stand for these
+        if keys.shape[:-2] == rows.shape[:-1]:  # a read a bank
+            rows, slot_mask = rows[..., None, :], None if slot_mask is None else slot_mask[..., None, :]
+        sample.per_example |= keys.ndim > 2
+        rows, keys = rows.cpu().float(), _aligned("keys", keys, rows.shape[:-2]).cpu().float()
+        rows = -torch.cdist(rows, keys).square() if sample.distance else dot_scores(rows, keys)
+        sample.form, keys = "scores", None
+    if slot_mask is not None:
+        if sample.form == "choices":
+            raise ValueError("with choices, slot_mask must be [slots]")
+        rows = rows.float().masked_fill(~slot_mask.to(rows.device), 0 if sample.form == "weights" else -torch.inf)
+    sample.shape = (1,) * (1 + sample.per_example - (rows.ndim - 1)) + tuple(rows.shape[:-1])
+    sample.rows, sample.keys = rows.reshape(-1, rows.shape[-1]), keys
+    sample.index, sample.labels = torch.arange(len(sample.rows)), None if labels is None else labels.flatten()
+    real = None if mask is None else mask.flatten()
+    if sample.form != "queries":  # a read with nothing to read, or a choice of −1, is padding too
+        best = (sample.rows[:, 0] if sample.form == "choices" else sample.rows.amax(-1)).cpu()
+        is_empty = {"choices": best < 0, "weights": best == 0, "scores": best.isneginf()}[sample.form]
+        real = ~is_empty if real is None else real & ~is_empty
+    if real is not None and not real.any():
+        raise ValueError(f"every read in {sample.form} is masked")
+    return sample if real is None or real.all() else sample.taking(real)
 
 
 def read_tensors(path: str | Path) -> dict[str, Any]:
     """The arguments of `diagnose` from a safetensors or npz file. Other entries are left out."""
-    path, names = Path(path), ("queries", "keys", "scores", "values", "labels", "mask")
+    path = Path(path).expanduser()
     try:
         found = dict(np.load(path)) if path.suffix.lower() == ".npz" else safetensors.torch.load_file(path)
     except (ValueError, EOFError, BadZipFile, safetensors.SafetensorError) as error:
         advice = "save yours with numpy.savez(path, queries=q, keys=k)"
         raise ValueError(f"{path.name} is not a safetensors or npz file of plain arrays ({error}); {advice}") from None
-    tensors = {name.lower(): tensor for name, tensor in found.items() if name.lower() in names}
-    if "scores" not in tensors and not {"queries", "keys"} <= tensors.keys():
-        raise ValueError(f"{path.name} must hold queries and keys, or scores; it holds {sorted(found)}")
-    return tensors
+    tensors = {name.lower(): part for name, part in found.items() if name.lower() in Given.__annotations__}
+    if not tensors.keys() & set(FORMS):
+        raise ValueError(f"{path.name} must hold queries and keys, scores, weights or choices, not {sorted(found)}")
+    return {name: part.item() if math.prod(part.shape) == 1 else part for name, part in tensors.items()}

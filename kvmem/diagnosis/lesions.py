@@ -1,7 +1,7 @@
 """Break a memory on purpose, and see what changes downstream."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,26 +11,40 @@ from torch import Tensor, nn
 from kvmem.diagnosis.report import Finding, Report
 from kvmem.memory.addressing import SlotMemory
 
-BYPASSED = 0.01  # scrambling moves the output by less than this share of its spread over inputs
+BYPASSED = 0.01  # no lesion moves the output by this share of its spread over inputs
 LEAKS = 0.05  # silencing moves the output for unrelated inputs by more than this share of its spread
+NOISE = 1e-4  # a spread under this share of the output's size may be rounding
 SCRAMBLES = 4
+Change = Callable[[Tensor], Tensor]
 
 
 @contextmanager
-def _values_changed(memory: nn.Module, values: Tensor | None, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    if values is None:
-        raise ValueError("values is needed for a module that is not kvmem's: pass its [slots, ...] tensor of values")
-    original = values.detach().clone()
+def _values_changed(memory: nn.Module, values: Tensor, change: Change) -> Iterator[None]:
+    rows = values.data[0] if values.ndim > 2 and len(values) == 1 else values.data
+    original = rows.clone()
 
     def apply(*_: Any) -> None:
-        values.data.copy_(change(original))
+        rows.copy_(change(original))
 
     try:
         apply()  # for modules that are read without being called
         with memory.register_forward_pre_hook(apply):
             yield
     finally:
-        values.data.copy_(original)
+        rows.copy_(original)
+
+
+def _lesioned(memory: nn.Module, values: Tensor | None, change: Change) -> AbstractContextManager:
+    """A context in which the rows of `values` are changed, or else the rows of what the module returns."""
+
+    def hook(_: nn.Module, __: Any, output: Any) -> Any:
+        read = output[0] if isinstance(output, tuple | list) else output
+        if not isinstance(read, Tensor):
+            raise ValueError(f"a {type(memory).__name__} returns no tensor to lesion; give its values, or a submodule")
+        read = change(read.flatten(0, -2) if read.ndim > 1 else read).view(read.shape)
+        return (read, *output[1:]) if isinstance(output, tuple | list) else read
+
+    return memory.register_forward_hook(hook) if values is None else _values_changed(memory, values, change)
 
 
 def scrambled(memory: Any, values: Tensor | None = None, seed: int = 0) -> Any:
@@ -44,7 +58,7 @@ def scrambled(memory: Any, values: Tensor | None = None, seed: int = 0) -> Any:
         return memory.on_weights.register_forward_hook(shuffle_weights)
     if not isinstance(memory, nn.Module):  # a FactMemory
         return memory.scrambled(seed)
-    return _values_changed(memory, values, lambda rows: rows[torch.randperm(len(rows), generator=generator)])
+    return _lesioned(memory, values, lambda rows: rows[torch.randperm(len(rows), generator=generator)])
 
 
 def silenced(memory: Any, values: Tensor | None = None) -> Any:
@@ -53,7 +67,13 @@ def silenced(memory: Any, values: Tensor | None = None) -> Any:
         return memory.on_read.register_forward_hook(lambda _, __, read: torch.zeros_like(read))
     if not isinstance(memory, nn.Module):
         return memory.disabled()
-    return _values_changed(memory, values, torch.zeros_like)
+    return _lesioned(memory, values, torch.zeros_like)
+
+
+def _owns(memory: nn.Module, values: Tensor) -> bool:
+    held = [part for module in memory.modules() for part in vars(module).values() if isinstance(part, Tensor)]
+    storages = {part.untyped_storage().data_ptr() for part in [*held, *memory.parameters(), *memory.buffers()]}
+    return values.untyped_storage().data_ptr() in storages
 
 
 @torch.no_grad()
@@ -67,30 +87,49 @@ def lesion(
 ) -> Report:
     """Find `bypassed` on a batch of `inputs` that the memory should answer, and `leaks` on an `unrelated` batch.
 
-    `output(batch)` runs the consumer and returns a tensor with a row an input. It must not write, train or sample.
-    A module that is not kvmem's also needs `values`, its tensor with a row a slot. The memory is left as it was.
+    `output(batch)` runs the consumer and returns a tensor with a row an input. It must not write or train.
+    In a module that is not kvmem's, the lesion is of `values`, its tensor with a row a slot, or else of what the module
+    returns. The memory is left as it was.
     """
+    is_foreign = isinstance(memory, nn.Module) and not isinstance(memory, SlotMemory)
 
     def run(name: str, batch: Any, context: Any) -> Tensor:
-        with context:
-            result = torch.as_tensor(output(batch)).cpu().double()
-        if not result.numel() or not result.isfinite().all():
+        with context, torch.random.fork_rng():  # every call draws the same noise
+            result = output(batch)
+        result = torch.atleast_1d(torch.as_tensor(result[0] if isinstance(result, tuple) else result)).cpu()
+        if not result.numel() or (isinstance(context, nullcontext) and not result.isfinite().all()):
             raise ValueError(f"output({name}) is empty or not finite")
-        return torch.atleast_1d(result)
+        return result
 
-    def change(name: str, batch: Any, lesions: list[Callable[[], Any]]) -> float:
+    def change(name: str, batch: Any, lesions: list[Callable[[], Any]]) -> tuple[float, bool]:
+        """The largest change ÷ the output's spread over inputs, and whether that spread is only noise."""
         intact = run(name, batch, nullcontext())
         if not torch.equal(intact, run(name, batch, nullcontext())):
-            raise ValueError(f"output({name}) differs between two calls: switch off dropout, sampling and writes")
-        spread = (intact - intact.mean(0)).norm() or intact.norm() or 1.0
-        return max(float((run(name, batch, start()) - intact).norm() / spread) for start in lesions)
+            raise ValueError(f"output({name}) differs between two calls: switch off writes, and call .eval()")
+        rounding = 100 * torch.finfo(intact.dtype).eps if intact.is_floating_point() else 0
+        intact = intact.double()
+        spread, size = (intact - intact.mean(0)).norm(), intact.norm()
+        scale = (max(spread, max(NOISE, rounding) * size) if len(intact) > 1 else size) or 1.0
+        changes = [(run(name, batch, start()) - intact).norm().nan_to_num(torch.inf) / scale for start in lesions]
+        return float(max(changes)), len(intact) > 1 and bool(spread <= NOISE * size)
 
-    moved = change("inputs", inputs, [partial(scrambled, memory, values, seed) for seed in range(SCRAMBLES)])
-    metrics, findings = {"scrambled_change": moved}, []
-    if moved < BYPASSED:
-        findings.append(Finding("bypassed", "change in the output when scrambled", moved, f"over {BYPASSED}"))
+    lesions: list[Callable[[], Any]] = [partial(scrambled, memory, values, seed) for seed in range(SCRAMBLES)]
+    if is_foreign and values is not None:  # where keys are values too, a permutation changes nothing
+        lesions.append(partial(_lesioned, memory, values, lambda rows: rows.float().mean(0).expand_as(rows)))
+    moved, is_constant = change("inputs", inputs, lesions)
+    report = Report([], {"scrambled_change": moved})
+    if is_foreign and values is not None and moved == 0 and not _owns(memory, values):
+        report.doubts.append("values is no tensor of this module, and changing it did nothing: is it a copy?")
+    elif is_foreign and values is None and moved < BYPASSED and len(inputs) == 1:
+        report.doubts.append("one input's read cannot be swapped with another's; give a batch")
+    elif moved < BYPASSED:
+        report.findings.append(Finding("bypassed", "change in the output when scrambled", moved, f"over {BYPASSED}"))
+    elif is_constant:
+        report.doubts.append("the output is the same for all these inputs, so nothing that is read reaches it")
+    report.series["changes"] = {"scrambled": (moved, BYPASSED)}
     if unrelated is not None:
-        leak = metrics["unrelated_change"] = change("unrelated", unrelated, [partial(silenced, memory, values)])
+        leak = change("unrelated", unrelated, [partial(silenced, memory, values)])[0]
+        report.metrics["unrelated_change"], report.series["changes"]["silenced, unrelated"] = leak, (leak, LEAKS)
         if leak > LEAKS:
-            findings.append(Finding("leaks", "change on unrelated input when silenced", leak, f"under {LEAKS}"))
-    return Report(findings, metrics, series={"changes": metrics})
+            report.findings.append(Finding("leaks", "change on unrelated input when silenced", leak, f"under {LEAKS}"))
+    return report

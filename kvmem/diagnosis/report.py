@@ -1,10 +1,19 @@
 """What a diagnosis returns, and how it reads."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from statistics import fmean
 from typing import Any
 
+CENTRE_QUERIES = (
+    "Centre and scale the queries, as batch normalisation does, and keep the keys of one length. "
+    "If it collapsed while training, also lower the learning rate."
+)
 # Code → (fault, remedy). Causes come before what they cause; findings are sorted in this order.
 FAULTS = {
+    "not_finite": (
+        "the memory holds NaN or infinity",
+        "Go back to a checkpoint from before it, then lower the learning rate or clip the gradient.",
+    ),
     "no_writes": ("the write path never ran", "Call it from the loop, and check that any replay buffer fills."),
     "constant_payload": (
         "every write stores the same vector",
@@ -29,10 +38,8 @@ FAULTS = {
         "scores are too small to select a slot",
         "Score by cosine times about 10, or lower the temperature.",
     ),
-    "single_slot": (
-        "attention is sharp, but one slot wins",
-        "Normalise the keys and centre the queries, or train the addresses on labels.",
-    ),
+    "single_slot": ("one slot wins, whatever the input", CENTRE_QUERIES),
+    "dead_slots": ("many slots are never read", CENTRE_QUERIES),
     "identical_values": (
         "the slots hold the same content",
         "Write or initialise distinct values, and remove what they share before storing them.",
@@ -50,6 +57,14 @@ FAULTS = {
         "Add a threshold, or a silent slot trained to take all other input.",
     ),
 }
+COLLAPSE_REMEDIES = {  # for `single_slot` and `dead_slots`, in the kinds of memory that need their own
+    "codebook": "Restart unused codes from recent inputs; if they die again, lower the learning rate. If this is a "
+    "router, add a load-balancing loss instead.",
+    "router": "Add a load-balancing loss, or raise its weight. If this is no router: in a codebook, restart unused "
+    "codes, and with product keys, batch-normalise what the queries are made from.",
+    "product keys": "Batch-normalise what the queries are made from. If this is a router, add a load-balancing loss.",
+    "slot attention": "Lower the learning rate: once one slot takes each whole set, the others get no gradient.",
+}
 
 
 @dataclass(frozen=True)
@@ -59,6 +74,7 @@ class Finding:
     measured: float
     healthy: str
     intervention: str = ""  # what changed when the claimed cause was removed
+    kind: str = ""  # of memory, where that decides the remedy
 
     @property
     def evidence(self) -> str:
@@ -66,7 +82,8 @@ class Finding:
 
     @property
     def remedy(self) -> str:
-        return FAULTS[self.code][1]
+        is_collapse = self.code in ("single_slot", "dead_slots")
+        return (is_collapse and COLLAPSE_REMEDIES.get(self.kind)) or FAULTS[self.code][1]
 
     def __str__(self) -> str:
         parts = {"evidence": self.evidence, "tested": self.intervention, "remedy": self.remedy}
@@ -83,6 +100,7 @@ class Report:
     doubts: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     series: dict[str, Any] = field(default_factory=dict)  # what the figures draw
+    heads: list[Report] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.findings.sort(key=lambda finding: list(FAULTS).index(finding.code))
@@ -100,8 +118,29 @@ class Report:
         return "\n".join([*lines, *(f"Not judged: {doubt}" for doubt in self.doubts), *self.notes])
 
     def _ipython_display_(self) -> None:
-        from kvmem import plots  # only a notebook pays for matplotlib
+        from kvmem.diagnosis.figures import draw  # only a notebook pays for matplotlib
 
         print(self)
         if self.series:
-            plots.diagnosis(self.series)
+            draw(self.series)
+
+
+def _by_heads(texts: list[list[str]]) -> dict[str, str]:
+    """For each text that some head has, those heads in words."""
+    owners = {text: [str(head) for head, own in enumerate(texts) if text in own] for each in texts for text in each}
+    return {text: f"head{'s' * (len(heads) > 1)} {', '.join(heads)}" for text, heads in owners.items()}
+
+
+def of_heads(heads: list[Report]) -> Report:
+    """Each fault once, with the heads that have it and the first one's evidence. Metrics are means over the heads."""
+    findings = []
+    for code, owners in _by_heads([head.codes for head in heads]).items():
+        first = next(finding for head in heads for finding in head.findings if finding.code == code)
+        findings.append(replace(first, measure=f"{owners} of {len(heads)}; {first.measure}"))
+    names = dict.fromkeys(name for head in heads for name in head.metrics)
+    means = {name: fmean(head.metrics[name] for head in heads if name in head.metrics) for name in names}
+    doubts = [f"{owners}: {text}" for text, owners in _by_heads([head.doubts for head in heads]).items()]
+    notes = [f"{owners.capitalize()}: {text}" for text, owners in _by_heads([head.notes for head in heads]).items()]
+    worst = max(heads, key=lambda head: len(head.findings))
+    series = {"heads": [head.metrics["slots_used"] for head in heads]} | worst.series
+    return Report(findings, means, doubts, notes, series, heads)

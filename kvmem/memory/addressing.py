@@ -23,7 +23,7 @@ def cosine_scores(queries: Tensor, keys: Tensor) -> Tensor:
 class Probe(nn.Module):
     """Returns its first argument. Hooks on it see the real path, so no probe needs its own copy of a rule."""
 
-    def forward(self, value: Tensor, *context: Tensor) -> Tensor:
+    def forward(self, value: Tensor, *context: Tensor, **settings: object) -> Tensor:
         return value
 
 
@@ -32,13 +32,12 @@ class SlotMemory(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.on_scores = (
-            Probe()
-        )  # (scores, queries, keys), or only scores [episodes, ..., slots] where keys keep changing
+        # (scores, queries, keys, temperature=, mask=), or only scores [episodes, ..., slots] where keys keep changing
+        self.on_scores = Probe()
         self.on_weights = Probe()  # (attention weights)
         self.on_read = Probe()  # (what the consumer receives)
 
     def attend(self, queries: Tensor, keys: Tensor, temperature: float = 1.0, mask: Tensor | None = None) -> Tensor:
-        scores = self.on_scores(dot_scores(queries, keys), queries, keys)
+        scores = self.on_scores(dot_scores(queries, keys), queries, keys, temperature=temperature, mask=mask)
         scores = scores if mask is None else scores.masked_fill(~mask, -torch.inf)
         return self.on_weights((scores / temperature).softmax(-1))

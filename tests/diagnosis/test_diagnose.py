@@ -81,6 +81,10 @@ def test_too_few_reads_are_inconclusive():
         ("labels", torch.zeros(7)),
         ("mask", torch.zeros(240)),
         ("scores", torch.zeros(240, 16)),
+        ("top_k", 17),
+        ("heads", 1),
+        ("slot_mask", torch.ones(15)),
+        ("temperature", 0),
     ],
 )
 def test_bad_input_is_refused_by_name(name, bad):
