@@ -21,7 +21,8 @@ LEAST_MASK = -9000  # masks in use run from −10,000 down to −∞
 def as_tensor(name: str, given: Any, least_axes: int = 0) -> Tensor:
     try:
         if isinstance(given, Tensor):
-            tensor = given.detach()
+            tensor = given.detach().to_dense()
+            tensor = tensor.float() if tensor.is_floating_point() and tensor.itemsize == 1 else tensor
         else:
             array = np.asarray(given)
             array = array.astype(np.float64) if array.dtype == np.longdouble else array
@@ -41,6 +42,10 @@ def _has_unit_sums(tensor: Tensor, axis: int) -> bool:
     return tensor.shape[axis] > 1 and bool(((sums - 1).abs() < 0.02).logical_or(sums == 0).all() and sums.any())
 
 
+def _mean_sum(weights: Tensor) -> float:
+    return float(weights.sum(-1, dtype=torch.float32).nanmean())
+
+
 def _check_weights(weights: Tensor) -> None:
     if weights.nan_to_num(0).amin() < 0:
         raise ValueError("weights holds negative numbers, so it is no softmax; give logits as scores=")
@@ -49,7 +54,7 @@ def _check_weights(weights: Tensor) -> None:
     if axes := [axis for axis in range(weights.ndim - 1) if _has_unit_sums(weights, axis)]:
         raise ValueError(f"weights sums to 1 along axis {axes[-1]}; move the slots to the last axis")
     # Less than 1 is a top-k gate, and dropout keeps the mean at 1.
-    if (total := float(weights.sum(-1, dtype=torch.float32).nanmean())) > 1.25:
+    if (total := _mean_sum(weights)) > 1.25:
         raise ValueError(f"weights sums to {total:.3g} over the slots; give logits as scores=, or normalise it")
 
 
@@ -128,6 +133,8 @@ class Given:
             raise ValueError(f"choices must be slot numbers, not {picks.dtype}; give a one-hot array as weights=")
         if self.slots is None or picks.long().max() >= self.slots:
             raise ValueError(f"choices go up to {int(picks.long().max())}, so slots must be more, not {self.slots}")
+        if picks.shape[-1:] == (self.slots,) and picks.max() == 1 and (picks.sum(-1) == 1).all() and self.slots > 2:
+            raise ValueError("choices must be slot numbers; give a one-hot array as weights=, with top_k=1")
         if (self.top_k or 1) > 1 and picks.shape[-1] != self.top_k:
             raise ValueError(f"choices has shape {tuple(picks.shape)}, but its last axis must be top_k long")
         return picks.long() if picks.ndim > 1 and picks.shape[-1] == self.top_k else picks.long()[..., None]
@@ -145,7 +152,7 @@ class Given:
             return form, rows, as_tensor("keys", self.keys, 2).shape[-2], ""
         if form == "weights":
             _check_weights(rows)
-        elif rows.nan_to_num(0).amin() >= 0 and _has_unit_sums(rows, -1):
+        elif rows.nan_to_num(0).amin() >= 0 and (_has_unit_sums(rows, -1) or abs(_mean_sum(rows) - 1) < 0.05):
             return "weights", rows, rows.shape[-1], "These scores sum to 1, so they were judged as weights=."
         return form, _with_true_masks(rows) if form == "scores" else rows, rows.shape[-1], ""
 
@@ -158,7 +165,7 @@ class Given:
             raise ValueError(f"temperature must be over 0, not {self.temperature}")
         if self.distance and self.keys is None:
             raise ValueError("distance needs queries and keys; give ready distances as scores=-distances, top_k=1")
-        if self.heads is not None and not 0 <= self._head_axis() < len(shape):
+        if self.heads is not None and (isinstance(self.heads, bool) or not 0 <= self._head_axis() < len(shape)):
             raise ValueError(f"heads is the axis that holds heads: 0 to {len(shape) - 1} here, not {self.heads}")
 
     def _head_axis(self) -> int:

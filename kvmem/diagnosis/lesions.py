@@ -20,7 +20,7 @@ Change = Callable[[Tensor], Tensor]
 
 @contextmanager
 def _values_changed(memory: nn.Module, values: Tensor, change: Change) -> Iterator[None]:
-    rows = values.data[0] if values.ndim > 2 and len(values) == 1 else values.data
+    rows = values.data[0] if values.ndim > 2 and (len(values) == 1 or not values.stride(0)) else values.data
     original = rows.clone()
 
     def apply(*_: Any) -> None:
@@ -101,8 +101,8 @@ def lesion(
             raise ValueError(f"output({name}) is empty or not finite")
         return result
 
-    def change(name: str, batch: Any, lesions: list[Callable[[], Any]]) -> tuple[float, bool]:
-        """The largest change ÷ the output's spread over inputs, and whether that spread is only noise."""
+    def change(name: str, batch: Any, lesions: list[Callable[[], Any]]) -> tuple[float, bool, int]:
+        """The largest change ÷ the output's spread over inputs, whether that spread is only noise, and its rows."""
         intact = run(name, batch, nullcontext())
         if not torch.equal(intact, run(name, batch, nullcontext())):
             raise ValueError(f"output({name}) differs between two calls: switch off writes, and call .eval()")
@@ -111,17 +111,23 @@ def lesion(
         spread, size = (intact - intact.mean(0)).norm(), intact.norm()
         scale = (max(spread, max(NOISE, rounding) * size) if len(intact) > 1 else size) or 1.0
         changes = [(run(name, batch, start()) - intact).norm().nan_to_num(torch.inf) / scale for start in lesions]
-        return float(max(changes)), len(intact) > 1 and bool(spread <= NOISE * size)
+        return float(max(changes)), len(intact) > 1 and bool(spread <= NOISE * size), len(intact)
 
     lesions: list[Callable[[], Any]] = [partial(scrambled, memory, values, seed) for seed in range(SCRAMBLES)]
     if is_foreign and values is not None:  # where keys are values too, a permutation changes nothing
         lesions.append(partial(_lesioned, memory, values, lambda rows: rows.float().mean(0).expand_as(rows)))
-    moved, is_constant = change("inputs", inputs, lesions)
+    calls: list[None] = []
+    with memory.register_forward_hook(lambda *_: calls.append(None)) if is_foreign else nullcontext():
+        moved, is_constant, rows = change("inputs", inputs, lesions)
     report = Report([], {"scrambled_change": moved})
     if is_foreign and values is not None and moved == 0 and not _owns(memory, values):
         report.doubts.append("values is no tensor of this module, and changing it did nothing: is it a copy?")
-    elif is_foreign and values is None and moved < BYPASSED and len(inputs) == 1:
-        report.doubts.append("one input's read cannot be swapped with another's; give a batch")
+    elif is_foreign and values is None and not calls:
+        report.doubts.append("the module was never called, or only through .forward(); if it is read, give its values")
+    elif is_foreign and values is None and moved < BYPASSED and rows == 1:
+        report.doubts.append(
+            "swapping reads between inputs shows nothing unless the output has a row for each of several"
+        )
     elif moved < BYPASSED:
         report.findings.append(Finding("bypassed", "change in the output when scrambled", moved, f"over {BYPASSED}"))
     elif is_constant:

@@ -58,7 +58,7 @@ class Sample:
 
     def scores(self) -> Iterator[Tensor]:
         """A few reads at a time, with −∞ for masked slots."""
-        for part in self.rows.split(max(CHUNK // max(self.num_slots, self.rows.shape[1]), 8)):
+        for part in self.rows.split(max(CHUNK // max(self.num_slots, self.rows.shape[1]), 4)):
             part = finite(self.form, part, masked=self.form == "scores")
             if self.keys is None:
                 scores = part.log() if self.form == "weights" else part
@@ -80,8 +80,16 @@ class Sample:
         return self if len(self.rows) <= most else self.taking(picks)
 
     def joins(self, other: Sample) -> bool:
-        layouts = [(each.form, each.rows.shape[1], each.top_k, each.labels is None) for each in (self, other)]
-        return layouts[0] == layouts[1] and (not self.per_example or self.shape[1:] == other.shape[1:])
+        layouts = [(each.form, each.top_k, each.labels is None) for each in (self, other)]
+        may_grow = self.form in ("scores", "weights") and self.shape[-1] != self.num_slots  # unlike a sequence
+        fits = self.rows.shape[1] == other.rows.shape[1] or (may_grow and other.num_slots < self.num_slots)
+        return layouts[0] == layouts[1] and fits and (not self.per_example or self.shape[1:] == other.shape[1:])
+
+    def widened(self, width: int) -> Tensor:
+        """The rows, with the slots that did not exist yet masked."""
+        missing = width - self.rows.shape[1]
+        fill = 0.0 if self.form == "weights" else -torch.inf
+        return torch.nn.functional.pad(self.rows.float(), (0, missing), value=fill) if missing else self.rows
 
 
 def joined(samples: list[Sample]) -> Sample:
@@ -93,7 +101,7 @@ def joined(samples: list[Sample]) -> Sample:
     rest = last.shape[1:] if all(sample.shape[1:] == last.shape[1:] for sample in samples) else ()
     return replace(
         last,
-        rows=torch.cat([sample.rows for sample in samples]),
+        rows=torch.cat([sample.widened(last.rows.shape[1]) for sample in samples]),
         shape=(int(sizes.sum()) // math.prod(rest), *rest),
         index=torch.cat([sample.index for sample in samples]) + starts,
         labels=None if last.labels is None else torch.cat([s.labels for s in samples if s.labels is not None]),
@@ -123,7 +131,10 @@ class Addressing:
             load = picks[picks >= 0].bincount(minlength=size)
             usable = torch.ones(size, dtype=torch.bool) if sample.usable is None else sample.usable
             return cls(picks[:, 0], zeros, zeros + 1, zeros, zeros + size, zeros, zeros + size - 1, load, load, usable)
-        parts, picked, mass, ever_open = [], [], torch.zeros(size), torch.zeros(size, dtype=torch.bool)
+        # All is allocated ahead: small results kept between large chunks would stop the heap from reusing their space.
+        per_read = [torch.zeros(n, dtype=kind) for kind in [torch.long] + [torch.float32] * 3 + [torch.long] * 3]
+        load, mass, ever_open = (torch.zeros(size, dtype=kind) for kind in (torch.long, torch.float32, torch.bool))
+        done = 0
         for scores in sample.scores():
             best, winner = scores.max(-1)
             options, first, last = (torch.full_like(winner, count) for count in (size, 0, size - 1))
@@ -137,17 +148,20 @@ class Addressing:
                 deviations = (scores - mean[:, None]).nan_to_num(neginf=0)
             else:
                 ever_open[:], deviations = True, scores - scores.mean(-1, keepdim=True)
+            picks = winner
             if (sample.top_k or 1) > 1:
                 top = scores.topk(sample.top_k or 1)
-                picked.append(top.indices[top.values.isfinite()])
+                picks = top.indices[top.values.isfinite()]
+            load.index_add_(0, picks, torch.ones_like(picks))
             scores = scores.clamp_min(-60)  # lower scores weigh nothing, and subnormal numbers are slow
             weights = scores.exp()
             total = weights.sum(-1)
             mass += (1 / total) @ weights
             entropy = total.log() - (weights * scores).sum(-1) / total
-            parts.append((winner, entropy, 1 / total, deviations.norm(dim=-1) / options.sqrt(), options, first, last))
-        per_read = [torch.cat(column) for column in zip(*parts, strict=True)]
-        load = (torch.cat(picked) if picked else per_read[0]).bincount(minlength=size)
+            found = winner, entropy, 1 / total, deviations.norm(dim=-1) / options.sqrt(), options, first, last
+            for column, part in zip(per_read, found, strict=True):
+                column[done : done + len(winner)] = part
+            done += len(winner)
         return cls(*per_read, load=load, mass=mass, ever_open=ever_open)  # type: ignore[misc]
 
     @cached_property

@@ -21,7 +21,7 @@ def _measured(sample: Sample, small: Sample, seen: Addressing) -> Report:
     numbers |= {"slots_used": seen.slots_used, "top_slot_share": seen.top_share}
     series: dict[str, Any] = {"usage": seen.load / seen.load.sum()}
     if sample.form != "choices":
-        margins = torch.cat([metrics.margin(scores) for scores in small.scores()])
+        margins = torch.tensor([gap for scores in small.scores() for gap in metrics.margin(scores).tolist()])
         margins = margins[margins.isfinite()]
         numbers |= {"attn_entropy_mean": seen.entropy, "uniform_entropy": float(seen.options.double().log().mean())}
         numbers |= {"score_spread": seen.spread, "score_margin": float(margins.mean().nan_to_num())}
@@ -47,6 +47,8 @@ def _symptom(sample: Sample, small: Sample, seen: Addressing, report: Report) ->
         if is_as_lopsided:
             return None
     finding = usage.one_slot(sample, seen)
+    if finding and sample.form in ("scores", "weights") and (small.rows.diff() < 0).all():
+        report.doubts.append("every row is sorted, like a top-k's values; if it is that, give the indices as choices")
     if finding and sample.form != "choices" and not sample.per_example:
         action = f"centring the {'scores' if small.keys is None else 'queries'}"
         return replace(finding, intervention=causes.experiment(action, small, causes.centred(small)))
@@ -62,7 +64,7 @@ def _judge_head(sample: Sample, needed: float) -> Report:
     if len(sample.rows) < usage.MIN_READS or seen.ever_open.sum() < 2 and sample.usable is not None:
         report.doubts.append(
             f"{len(sample.rows)} reads of {int(seen.ever_open.sum())} slots are too few; give at least "
-            f"{usage.MIN_READS} of 2"
+            f"{usage.MIN_READS} reads, of 2 slots or more"
         )
         return report
     if sample.labels is not None:

@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from kvmem.diagnosis.metrics import entropy
 from kvmem.diagnosis.reads import Addressing, Sample
 from kvmem.diagnosis.report import Finding, Report
 
@@ -18,6 +19,10 @@ CLOSE_CALL = 1.1  # × the least live share
 # Kind → (the share of an even load under which a slot is dead, the least share of slots that must live). An expert is
 # too costly to leave idle, while product keys are cheap, and good ones use a minority of their pairs.
 LIVING = {"router": (0.15, 0.7), "codebook": (0.02, 0.6), "product keys": (0.02, 0.25), "attention": (0.02, 0.45)}
+CARRIES = 0.25  # share of an even weight
+FEW_WINNERS = 0.2  # share of slots, under which soft attention has collapsed however its weight is spread
+LOPSIDED = 0.03  # a few slots can take nearly all the load while a trickle keeps the rest alive
+REPEATS = 10  # slots read twice, from which the number alive can be estimated
 FEW_EXPERTS = 32  # more are each as cheap as a code, and may be a small product-key memory
 LIVING_IN_AN_EXAMPLE = 0.1  # one example may need few of its slots
 
@@ -49,6 +54,11 @@ def flatness(sample: Sample, seen: Addressing, report: Report) -> Finding | None
         return None
     share = float((seen.selectivities[seen.had_choice] < FLAT).float().mean())
     if seen.selectivity >= FLAT and share <= MOSTLY:
+        is_even = (seen.entropies > 1) & (seen.entropies + seen.top_weights.log() < FLAT)
+        if is_even.float().mean() > MOSTLY:
+            report.doubts.append(
+                "reads weigh some slots evenly and the rest not at all; if that is a mask, give slot_mask"
+            )
         return None
     if shows_top_k(sample, seen) and seen.options[0] <= 8:
         if seen.selectivity < FLAT / 10:  # the best few of any scores are close together
@@ -87,6 +97,10 @@ def one_slot(sample: Sample, seen: Addressing) -> Finding | None:
     if seen.top_share >= ONE_SLOT:
         measure = f"share of reads won by slot {int(seen.usage.argmax())}"
         return Finding("single_slot", measure, seen.top_share, f"under {ONE_SLOT}")
+    if 1 < (sample.top_k or 1) <= sample.num_slots / 2 and (
+        stuck := int((seen.load >= ONE_SLOT * len(sample.rows)).sum())
+    ):
+        return Finding("single_slot", f"slots that {ONE_SLOT:.0%} of reads pick", stuck, "0")
     if not sample.per_example:
         return None
     reads, shares, _ = seen.by_group(sample.index // sample.shape[-1])
@@ -119,10 +133,23 @@ def dead_slots(sample: Sample, seen: Addressing, report: Report, needed: float) 
     reach = min(_reachable(slots, reads, top_k), needed * top_k)
     report.metrics.update(live_slots=live, reachable_slots=reach)
     counted = f"{live:.0f} slots are alive, of {reach:.0f} that these reads could reach"
-    if live < least * reach and (seen.load == 1).sum() < NEW_SLOTS * seen.load.sum():
+    once, twice = (int((seen.load == times).sum()) for times in (1, 2))
+    has_seen_most = once < NEW_SLOTS * seen.load.sum()
+    # In soft attention, a slot that never wins may still carry weight, and learn.
+    weighed = float((seen.mass > CARRIES * seen.mass.sum() / slots).sum())
+    is_soft = sample.top_k is None and weighed > 0.9 * slots and live >= FEW_WINNERS * reach
+    if live < least * reach and has_seen_most and not is_soft:
         return Finding("dead_slots", f"{counted}; their share", live / reach, f"over {least}")
+    if (effective := math.exp(entropy(load / load.sum()))) < LOPSIDED * reach and has_seen_most:
+        measure = f"the load's perplexity is {effective:.3g}; ÷ the {reach:.0f} slots within reach"
+        return Finding("dead_slots", measure, effective / reach, f"over {LOPSIDED}")
+    estimate = seen.slots_used + once * (once - 1) / (
+        2 * (twice + 1)
+    )  # Chao's, of the slots that more reads would find
     if live < CLOSE_CALL * least * reach:
         report.doubts.append(f"{counted}, which is near the limit, or too few reads to tell")
+    elif estimate < least / 2 * min(slots, needed) and twice >= REPEATS and not sample.per_example:
+        report.doubts.append(f"these reads repeat as if only {estimate:.0f} of {slots} slots were alive; give more")
     elif live < least * min(_reachable(everything, reads, top_k), needed * top_k) and (
         sample.form == "weights" or slots <= 2
     ):
@@ -144,5 +171,6 @@ def doubt_pooling(sample: Sample, seen: Addressing, report: Report) -> None:
         if len(reads) > 1 and is_bad.float().mean() >= 0.25:
             report.doubts.append(
                 f"along axis {axis} of the reads, {int(is_bad.sum())} of {len(reads)} parts are uniform or use one "
-                "slot. If they are heads, give heads; if each has its own slots, per_example=True; or else flatten them"
+                "slot. If they are heads or a read's picks, give heads or top_k; if each has its own slots, "
+                "per_example=True; or else flatten them"
             )

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
+from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from kvmem.diagnosis import taps
 from kvmem.diagnosis.history import COLLAPSES, collapse_began, remember
@@ -24,6 +24,7 @@ from kvmem.memory.learnt import LearntMemory
 
 SHORTEST_GAP, LONGEST_GAP = 10, 500  # steps between checks, which otherwise come after each further tenth of the run
 LASTING = 100  # steps that a collapse must last between such checks, since many runs begin with one and recover
+SUDDEN = 0.25  # a live share that is too low to be the noise of a few reads
 KEPT_WRITES, KEPT_PAYLOADS = 4096, 256
 
 
@@ -60,6 +61,7 @@ class Watcher:
         self._payloads: deque[Tensor] = deque(maxlen=KEPT_PAYLOADS)
         self._written: set[int] = set()
         self._bad_payloads = 0
+        self._nan_steps: Tensor | int = 0
         self._handles: list[RemovableHandle] = []
         self._waiting: dict[str, RemovableHandle] = {}  # parameters without a nonzero gradient yet
         self._gradient_norms: dict[str, float] = {}
@@ -68,11 +70,13 @@ class Watcher:
 
     def __enter__(self) -> Self:
         if isinstance(self.module, SlotMemory):
-            self._handles.append(self.module.on_scores.register_forward_hook(self._attended, with_kwargs=True))
+            self._handles.append(
+                self.module.on_scores.register_forward_hook(taps.Hook(self._attended), with_kwargs=True)
+            )
             if isinstance(on_write := getattr(self.module, "on_write", None), nn.Module):
-                self._handles.append(on_write.register_forward_hook(self._wrote))
+                self._handles.append(on_write.register_forward_hook(taps.Hook(self._wrote)))
         if self.scores is not None:
-            self._handles.append(self.scores.register_forward_hook(self._scored, with_kwargs=True))
+            self._handles.append(self.scores.register_forward_hook(taps.Hook(self._scored), with_kwargs=True))
         # Fading acts only in a merge, and short episodes have none.
         may_idle = {part.log_fade for part in self.module.modules() if isinstance(part, LearntMemory)}
         for name, parameter in self.module.named_parameters():
@@ -99,6 +103,7 @@ class Watcher:
                 self._problems[problem] = None
 
     def _first_gradient(self, name: str) -> Callable[[Tensor], None]:
+        @unserializable_hook
         def hook(gradient: Tensor | None) -> None:
             self._trained = True
             if gradient is not None and name in self._waiting and (gradient.is_sparse or gradient.any()):
@@ -141,6 +146,8 @@ class Watcher:
         with self._guarded("addressing"):
             self._window.add(step := tap(), self.n_reads)
             self._unchecked += step.reads
+            if step.total is not None:
+                self._nan_steps = self._nan_steps + step.total.isnan()  # left on its device, so no step waits for it
             if self.n_reads >= self._due and self._unchecked >= taps.FEWEST:
                 self._due = self.n_reads + (self.every or min(max(self.n_reads // 10, SHORTEST_GAP), LONGEST_GAP))
                 self._check(self.n_reads, self._window.samples, self._needed(), self.stop)
@@ -152,7 +159,15 @@ class Watcher:
     def _catch_up(self) -> None:
         if self._unchecked:
             with self._guarded("addressing"):
-                self._check(self.n_reads, self._window.samples, self._needed(), stop=False)
+                self._check(self.n_reads, self._ending, self._needed(), stop=False)
+
+    def _ending(self) -> list[Sample]:
+        """The window; or only its last reads, if they show a collapse that the earlier ones would hide."""
+        if self._window.reads >= 2 * taps.FEWEST:
+            findings = judge(last := self._window.samples(taps.FEWEST), self._needed()).findings
+            if any(finding.code != "dead_slots" or finding.measured < SUDDEN for finding in findings):
+                return last
+        return self._window.samples()
 
     def record_write(self, slot: Any, payload: Any = None) -> None:
         """Note a write to a slot, or to several, with what was stored."""
@@ -226,7 +241,8 @@ class Watcher:
         """The faults of writes and gradients over the whole run, and of addressing at its end and on the way there."""
         self._catch_up()
         only_written = self.n_writes and not self.n_reads
-        latest = self._latest or Report([], {}, [] if only_written else ["addressing: no reads were judged"])
+        advice = "addressing: no reads were judged; give the attention or router submodule as scores, or call record"
+        latest = self._latest or Report([], {}, [] if only_written else [advice])
         report = replace(
             latest,
             findings=list(latest.findings) if "not_finite" in latest.codes else self._not_finite() + latest.findings,
@@ -236,6 +252,8 @@ class Watcher:
             metrics={**latest.metrics, "n_reads": self.n_reads, "n_writes": self.n_writes},
         )
         remember(report, self.history, self._earlier, self.patience)
+        if self._nan_steps and "not_finite" not in report.codes:
+            report.doubts.append(f"not_finite: the reads of {int(self._nan_steps)} earlier steps held NaN")
         self._judge_writes(report)
         if dead := [*sorted(self._dead_terms), *(self._waiting if self._trained else [])]:
             report.findings.append(Finding("dead_gradient", f"largest gradient of {', '.join(dead)}", 0, "over 0"))

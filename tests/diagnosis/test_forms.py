@@ -152,3 +152,21 @@ def test_other_libraries_memories_are_flagged_until_remedied(name, settings, rem
     )
     assert "dead_slots" in broken[1].report().codes and not remedied[1].report().findings
     assert remedied[3] < broken[3]
+
+
+def test_a_few_slots_cannot_hide_behind_a_trickle_to_the_rest():
+    assert kvmem.diagnose(scores=torch.randn(4000, 64) + 20 * (torch.arange(64) < 4), top_k=8).codes == ["single_slot"]
+    picks = torch.where(torch.rand(20_000) < 0.95, torch.randint(2, (20_000,)), torch.randint(256, (20_000,)))
+    assert kvmem.diagnose(choices=picks, slots=256).codes == ["dead_slots"]
+    assert kvmem.diagnose(choices=torch.randint(1024, (1024,)), slots=8192).status == "inconclusive"
+    assert kvmem.diagnose(scores=torch.zeros(16, 48, 48).masked_fill(~CAUSAL, -100)).status != "healthy"
+
+
+def test_a_quantisers_heads_are_judged_apart():
+    from vector_quantize_pytorch import VectorQuantize
+
+    quantiser = VectorQuantize(8, 64, heads=2, codebook_dim=4, separate_codebook_per_head=True).eval()
+    quantiser._codebook.embed.normal_(std=0.5)[0, 4:] = 100
+    with torch.no_grad(), kvmem.watch(quantiser) as watcher:
+        quantiser(torch.randn(1, 2000, 8))
+    assert [head.codes for head in watcher.report().heads] == [["dead_slots"], []]

@@ -1,3 +1,5 @@
+import copy
+import io
 import itertools
 
 import pytest
@@ -197,3 +199,30 @@ def test_an_attention_layer_is_judged_by_its_weights_without_changing_the_run(ba
                 output = layer(5 * torch.randn(24, 24, 32), bank, bank, need_weights=False)[0]
         outputs.append(output)
     assert torch.equal(*outputs) and [head.codes for head in watcher.report().heads] == [["flat_scores"], [], [], []]
+
+
+def test_a_large_codebook_gets_enough_reads_and_a_growing_memory_a_verdict():
+    with kvmem.watch(nn.Module(), slots=8192) as large, kvmem.watch(nn.Module()) as growing:
+        for step in range(300):
+            large.record(choices=torch.randint(1024, (64,)))
+            growing.record(scores=0.01 * torch.randn(1, 4 + step))
+    assert large.report().codes == ["dead_slots"] and growing.report().codes == ["flat_scores"]
+
+
+def test_the_last_steps_and_one_step_of_nan_are_not_missed():
+    assert watched(1000, lambda step: step > 994).report().codes == ["single_slot"]
+    assert watched(100, lambda step: torch.nan if step == 55 else 0).report().status == "inconclusive"
+
+
+def test_a_watched_module_can_be_saved_and_copied():
+    layer = nn.MultiheadAttention(8, 2)
+    with kvmem.watch(layer) as watcher:
+        torch.save(layer, io.BytesIO())
+        copy.deepcopy(layer)(*torch.randn(3, 4, 8))
+    assert watcher.n_reads == 0
+
+
+def test_a_lesion_that_cannot_show_anything_is_inconclusive():
+    layer, inputs = nn.Linear(8, 8), torch.randn(64, 8)
+    for output in (lambda batch: layer(batch).square().mean(), layer.forward):
+        assert kvmem.lesion(layer, output, inputs).status == "inconclusive"
