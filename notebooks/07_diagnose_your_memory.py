@@ -121,7 +121,11 @@ def real_case(name, broken, remedied):
     say(
         f"The remedy takes the held-out loss from {before:.3g} to {after:.3g}, and live slots from {live_before} to "
         f"{live_after} of {model.slots}. The memory is then {again.report().status}. "
-        + (f"watch would have stopped the first run {saved} steps before its end." if saved else "watch saw no stop.")
+        + (
+            f"watch would have stopped the first run {saved} steps before its end."
+            if saved
+            else "watch would not stop it."
+        )
     )
 
 
@@ -129,7 +133,7 @@ def real_case(name, broken, remedied):
 # ### A codebook
 #
 # An autoencoder whose bottleneck is `VectorQuantize`, from vector-quantize-pytorch, with that library's defaults.
-# A code moves only when it is the nearest to some input, so a code that starts far away is never used. `watch`
+# A code moves only when it is the nearest to some input, so a code that the encoder leaves behind is lost. `watch`
 # knows a quantiser by its `codebook_size`. This case needs the extra `peers`.
 
 
@@ -137,7 +141,7 @@ def real_case(name, broken, remedied):
 class Codebook(nn.Module):
     data, batch = staticmethod(patches), 256
 
-    def __init__(self, slots=512, restart=False):
+    def __init__(self, slots=256, restart=False):
         from vector_quantize_pytorch import VectorQuantize
 
         super().__init__()
@@ -154,7 +158,7 @@ class Codebook(nn.Module):
 
 
 if gallery and find_spec("vector_quantize_pytorch"):
-    real_case("codebook", (Codebook, 1e-3), (partial(Codebook, restart=True), 1e-3))
+    real_case("codebook", (Codebook, 0.03), (partial(Codebook, restart=True), 0.005))
 elif gallery:
     say("Left out: this case needs pip install 'kvmem[peers]'.")
 

@@ -196,7 +196,7 @@ def time_epoch():
 
 # %%
 def teach(llm, tokenizer, taught):
-    Matcher().checker.log_odds.cache_clear()
+    Matcher().checker.chances.cache_clear()
     recall = len(kvmem.attach(llm, tokenizer).teach(taught).learnt) / len(taught)
     kvmem.remove_memory(llm)
     return recall
@@ -240,8 +240,9 @@ def time_lora():
 def forget_judgements():
     """The matcher remembers what it has judged, which would flatter any repeat."""
     matcher = Matcher()
-    for remembered in (matcher.encoder.key, matcher.encoder.kinds, matcher.checker.log_odds):
-        remembered.cache_clear()
+    matcher.encoder.known.clear()
+    matcher.encoder.kinds.cache_clear()
+    matcher.checker.chances.cache_clear()
 
 
 def generate_afresh(llm, **inputs):

@@ -15,16 +15,16 @@ ARMS = {
     "explicit": {"tuned_on": True},
     "router": {"tuned_on": False},
     "attention_bank": {"tuned_on": False},
-    "slot_attention": {"tuned_on": False},
+    "slot_attention": {"tuned_on": True},
     "gpt2": {"tuned_on": True},
 }
-SEEDS = [43]
+SEEDS = [44]
 HEADLINE = ["faulty_flagged", "healthy_flagged", "inconclusive", "heads_faulty"]
 LEAST = {"runs": 4, "steps": 1}
 
 # %% tags=["parameters"]
 arm = "codebook"
-seed = 43
+seed = 44
 runs = 100
 steps = 300
 

@@ -11,6 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from kvmem.diagnosis.metrics import directions
 from kvmem.diagnosis.reads import Form, Sample, finite, product_choices
 from kvmem.memory.addressing import dot_scores
 
@@ -236,6 +237,9 @@ def _one_head(
         if keys.shape[:-2] == rows.shape[:-1]:  # a read a bank
             rows, slot_mask = rows[..., None, :], None if slot_mask is None else slot_mask[..., None, :]
         sample.per_example |= keys.ndim > 2
+        if sample.per_example and not sample.distance and rows.shape[-1] > 1:
+            real = rows.flatten(0, -2) if mask is None else rows.flatten(0, -2)[mask.flatten().to(rows.device)]
+            sample.directions = directions(real[:: 1 + len(real) // 2048].cpu().float())
         rows, keys = rows.cpu().float(), _aligned("keys", keys, rows.shape[:-2]).cpu().float()
         rows = -torch.cdist(rows, keys).square() if sample.distance else dot_scores(rows, keys)
         sample.form, keys = "scores", None
@@ -246,7 +250,10 @@ def _one_head(
     sample.shape = (1,) * (1 + sample.per_example - (rows.ndim - 1)) + tuple(rows.shape[:-1])
     sample.rows, sample.keys = rows.reshape(-1, rows.shape[-1]), keys
     sample.index, sample.labels = torch.arange(len(sample.rows)), None if labels is None else labels.flatten()
-    real = None if mask is None else mask.flatten()
+    return _without_padding(sample, None if mask is None else mask.flatten())
+
+
+def _without_padding(sample: Sample, real: Tensor | None) -> Sample:
     if sample.form != "queries":  # a read with nothing to read, or a choice of −1, is padding too
         best = (sample.rows[:, 0] if sample.form == "choices" else sample.rows.amax(-1)).cpu()
         is_empty = {"choices": best < 0, "weights": best == 0, "scores": best.isneginf()}[sample.form]

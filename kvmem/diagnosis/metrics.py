@@ -32,6 +32,13 @@ def relative_spread(vectors: Tensor) -> float:
     return float((vectors - vectors.mean(0)).norm() / vectors.norm().clamp_min(1e-300))
 
 
+def directions(vectors: Tensor) -> float:
+    """How many directions the rows of [n, d] vary along: the participation ratio of their covariance."""
+    centred = (vectors - vectors.mean(0)).double()
+    covariance = centred.T @ centred
+    return float(covariance.trace().square() / covariance.square().sum().clamp_min(1e-300))
+
+
 def margin(scores: Tensor) -> Tensor:
     """Largest minus second largest, over the last axis."""
     return -scores.topk(2).values.diff()[..., 0]

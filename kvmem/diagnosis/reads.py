@@ -46,6 +46,7 @@ class Sample:
     distance: bool = False
     product: bool = False
     per_example: bool = False  # slots mean something else in each run of `shape[-1]` reads
+    directions: float = math.inf  # along which the queries vary, where each example has its own keys
     is_head: bool = False
     note: str = ""
 

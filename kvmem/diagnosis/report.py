@@ -58,12 +58,12 @@ FAULTS = {
     ),
 }
 COLLAPSE_REMEDIES = {  # for `single_slot` and `dead_slots`, in the kinds of memory that need their own
-    "codebook": "Restart unused codes from recent inputs; if they die again, lower the learning rate. If this is a "
-    "router, add a load-balancing loss instead.",
+    "codebook": "Restart unused codes from recent inputs, and lower the learning rate if they died in training. "
+    "If this is a router, add a load-balancing loss instead.",
     "router": "Add a load-balancing loss, or raise its weight. If this is no router: in a codebook, restart unused "
     "codes, and with product keys, batch-normalise what the queries are made from.",
     "product keys": "Batch-normalise what the queries are made from. If this is a router, add a load-balancing loss.",
-    "slot attention": "Lower the learning rate: once one slot takes each whole set, the others get no gradient.",
+    "slot attention": "Lower the learning rate: once a slot stops winning inputs, it gets no gradient.",
 }
 
 

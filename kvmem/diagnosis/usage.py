@@ -23,6 +23,7 @@ CARRIES = 0.25  # share of an even weight
 FEW_WINNERS = 0.2  # share of slots, under which soft attention has collapsed however its weight is spread
 LOPSIDED = 0.03  # a few slots can take nearly all the load while a trickle keeps the rest alive
 REPEATS = 10  # slots read twice, from which the number alive can be estimated
+ONE_LINE = 1.5  # directions
 FEW_EXPERTS = 32  # more are each as cheap as a code, and may be a small product-key memory
 LIVING_IN_AN_EXAMPLE = 0.1  # one example may need few of its slots
 
@@ -132,6 +133,9 @@ def dead_slots(sample: Sample, seen: Addressing, report: Report, needed: float) 
         live, reads, least = float(used.float().mean()), int(counts.float().mean()), LIVING_IN_AN_EXAMPLE
     reach = min(_reachable(slots, reads, top_k), needed * top_k)
     report.metrics.update(live_slots=live, reachable_slots=reach)
+    if sample.directions < ONE_LINE and live < 3 <= reach:
+        measure = f"an example uses {live:.1f} slots, as on a line only the end ones win; directions that queries span"
+        return Finding("dead_slots", measure, sample.directions, f"over {ONE_LINE}")
     counted = f"{live:.0f} slots are alive, of {reach:.0f} that these reads could reach"
     once, twice = (int((seen.load == times).sum()) for times in (1, 2))
     has_seen_most = once < NEW_SLOTS * seen.load.sum()

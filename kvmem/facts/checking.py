@@ -6,7 +6,7 @@ from collections import Counter
 
 from kvmem.facts.encoders import Checker
 from kvmem.facts.slots import Slot
-from kvmem.facts.text import folded, one_slip_apart
+from kvmem.facts.text import YES_OR_NO, folded, one_slip_apart
 
 # In log odds:
 VETO = -4.0  # below this in either direction, the other direction does not count
@@ -42,6 +42,12 @@ def clash(slot: Slot, question: str, checker: Checker) -> str:
     """Names, numbers and foreign words mean little to the checker, so one may not stand for another."""
     if not (checker.can_read(slot.prompt) and checker.can_read(question)):
         return "the checker does not know this language"
+    if (
+        YES_OR_NO.search(question)
+        and not YES_OR_NO.search(slot.prompt)
+        and f" {folded(slot.answer)} " in f" {folded(question)} "
+    ):
+        return "it asks whether the answer is right, and not for the answer"
     gone = _strange_word(slot.folded, folded(question), checker)
     new = _strange_word(folded(question), slot.folded, checker)
     if gone and new:

@@ -9,6 +9,7 @@ from typing import Any
 
 import py3langid
 import torch
+from scipy.special import logit
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -50,7 +51,7 @@ class Encoder:
     def __init__(self, name: str) -> None:
         self.model = _load("encoder", name, model_kwargs={"dtype": torch.float32})
         self.sample = weight_sample(self.model)
-        self.key = lru_cache(REMEMBERED)(lambda text: self.keys([text])[0])
+        self.known: dict[str, Tensor] = {}
         self.kinds = lru_cache(REMEMBERED)(self._kinds)
 
     def keys(self, texts: Sequence[str]) -> Tensor:
@@ -58,6 +59,18 @@ class Encoder:
         with _one_at_a_time:
             vectors = self.model.encode(list(texts), normalize_embeddings=True, show_progress_bar=False)
         return torch.from_numpy(vectors)
+
+    def remember(self, texts: Sequence[str]) -> list[Tensor]:
+        """These texts' keys. Those not seen lately are encoded in one batch."""
+        with _one_at_a_time:
+            if len(self.known) > REMEMBERED:
+                self.known.clear()
+            if new := [text for text in dict.fromkeys(texts) if text not in self.known]:
+                self.known.update(zip(new, self.keys(new), strict=True))
+            return [self.known[text] for text in texts]
+
+    def key(self, text: str) -> Tensor:
+        return self.remember([text])[0]
 
     def _manners(self, texts: list[str]) -> Tensor:
         """A key mostly gives a sentence's topic. Its first and last tokens say who speaks, and whether they ask."""
@@ -93,23 +106,25 @@ class Checker:
 
     def __init__(self, name: str) -> None:
         self.model = _load("checker", name, model_kwargs={"dtype": best_dtype()})
-        labels = {label.lower(): index for index, label in self.model.config.id2label.items()}
+        labels = self.labels = [label.lower() for _, label in sorted(self.model.config.id2label.items())]
         if "entailment" not in labels:
-            raise ValueError(f"the checker must be an entailment (NLI) model, but {name} has the labels {list(labels)}")
-        self.entailment = labels["entailment"]
+            raise ValueError(f"the checker must be an entailment (NLI) model, but {name} has the labels {labels}")
         tokens = self.model.tokenizer.get_vocab()
         self.is_multilingual = sum(not token[1:].isascii() for token in tokens) > len(tokens) / 4
         if self.model.config.model_type == "deberta-v2" and self.model.config.relative_attention:
             for layer in self.model.model.base_model.encoder.layer:
                 layer.attention.self.register_forward_pre_hook(_trim_positions, with_kwargs=True)
         # One pair a call, since in 16 bits the rest of a batch would move the score.
-        self.log_odds = lru_cache(REMEMBERED)(self._log_odds)
+        self.chances = lru_cache(REMEMBERED)(self._chances)
         self.knows = lru_cache(REMEMBERED)(self._knows)
 
-    def _log_odds(self, premise: str, hypothesis: str) -> float:
+    def _chances(self, premise: str, hypothesis: str) -> dict[str, float]:
         with _one_at_a_time:
             logits = self.model.predict((premise, hypothesis), activation_fn=nn.Identity(), show_progress_bar=False)
-        return float(torch.from_numpy(logits).double().softmax(-1)[self.entailment].logit())
+        return dict(zip(self.labels, torch.from_numpy(logits).double().softmax(-1).tolist(), strict=True))
+
+    def log_odds(self, premise: str, hypothesis: str) -> float:
+        return float(logit(self.chances(premise, hypothesis)["entailment"]))
 
     def can_read(self, text: str) -> bool:
         """A checker made for English will still judge another language, confidently and sometimes wrongly."""

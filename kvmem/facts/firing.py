@@ -1,14 +1,17 @@
 """The hooks that add a slot's value to the model's states, from the end of a question to the end of its answer."""
 
+import copy
 from collections.abc import Callable
+from contextlib import nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
+from kvmem.facts.reading import Insertion, new_tokens
 from kvmem.facts.slots import Slot
 from kvmem.facts.values import signed, steered
 from kvmem.lm.models import changed, decoder_layers, given_tokens, token_reader, unwrapped
@@ -32,6 +35,7 @@ class Plan:
     owner: Firing
     rows: int
     fires: list[Fire]
+    insertion: Insertion | None = None  # if any row reads
 
 
 # Calls in other threads have plans of their own.
@@ -51,6 +55,7 @@ class Firing:
         reader, self.block = token_reader(model), decoder_layers(model)[memory.layer]
         Splice.claim(memory.model, memory, memory.layer, save_pretrained).handles += [
             Shadow(model, "generate", self._generate),
+            Shadow(model, "prepare_inputs_for_generation", self._prepare),
             reader.register_forward_pre_hook(self._before, with_kwargs=True),
             reader.register_forward_hook(self._after, with_kwargs=True),
             self.block.register_forward_hook(self._steer, prepend=True),
@@ -58,11 +63,46 @@ class Firing:
 
     def _generate(self, generate: Callable, *args: Any, **kwargs: Any) -> Any:
         ids = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
-        token = _generation.set(self._plan(ids, kwargs.get("attention_mask"), generating=True))
+        mask, cache = kwargs.get("attention_mask"), kwargs.get("cache")
+        plan = self._plan(ids, mask, generating=True)
+        if self.memory.is_reading and ids is not None:
+            plan, kwargs = self._with_reading(plan, ids, torch.ones_like(ids) if mask is None else mask, kwargs)
+        token = _generation.set(plan)
         try:
-            return generate(*args, **kwargs)
+            with plan.insertion.hidden_from(cache) if plan.insertion else nullcontext():
+                output = generate(*args, **kwargs)
         finally:
             _generation.reset(token)
+        if plan.insertion:
+            plan.insertion.rewind(getattr(output, "cache", None))
+        return output
+
+    def _with_reading(self, plan: Plan, ids: Tensor, mask: Tensor, arguments: dict[str, Any]) -> tuple[Plan, dict]:
+        """Rows that no slot answers get the facts that bear on them, if any do."""
+        if ids.ndim != 2 or mask.shape != ids.shape:  # the start of the prompt is only in a cache
+            return plan, arguments
+        reserved = new_tokens(unwrapped(self.memory.model), ids.shape[1], arguments)
+        prompts = [row[real.bool()].tolist() for row, real in zip(ids, mask, strict=True)]
+        answered = {fire.row for fire in plan.fires}
+        read = [own if row in answered else self.memory.as_read(own, reserved)[0] for row, own in enumerate(prompts)]
+        if read == prompts:
+            return plan, arguments
+        insertion = Insertion.of(ids, mask, read)
+        shift = insertion.added
+        fires = [
+            replace(fire, columns=range(fire.columns.start + shift, fire.columns.stop + shift)) for fire in plan.fires
+        ]
+        # A static cache needs room for the notes, and a chunked prefill would pass on only part of a prompt.
+        settings = {"max_cache_len": ids.shape[1] + shift + reserved, "prefill_chunk_size": None}
+        if config := arguments.get("generation_config"):
+            vars(config := copy.copy(config)).update(settings)
+            settings = {"generation_config": config}
+        return Plan(self, plan.rows, fires, insertion), arguments | settings
+
+    def _prepare(self, prepare: Callable, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if (plan := self._generating()) and plan.insertion:
+            input_ids, kwargs = plan.insertion.inputs(input_ids, kwargs)
+        return prepare(input_ids, *args, **kwargs)
 
     def _plan(self, ids: Tensor | None, mask: Tensor | None, generating: bool) -> Plan:
         memory = self.memory

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from kvmem.facts.checking import clash, log_odds
 from kvmem.facts.encoders import CHECKER, ENCODER, Checker, Encoder, checker_named, encoder_named
+from kvmem.facts.fact import Fact
 from kvmem.facts.prompts import Prompt
 from kvmem.facts.slots import Slot, Slots
 from kvmem.facts.surroundings import courtesies_apart, objection
@@ -42,6 +43,8 @@ class Explanation:
     threshold: float = 0.0
     runner_up: str | None = None
     runner_up_score: float = 0.0
+    read: tuple[Fact, ...] = ()
+    verdict: str = ""  # the checker's yes or no, which is read with the facts
 
     def __str__(self) -> str:
         outcome = "No slot answers" if self.slot is None else f"Slot {self.slot} answers {self.answer!r}"
@@ -52,6 +55,9 @@ class Explanation:
             text += f". Nearest: {self.prompt!r}"
         if self.runner_up:
             text += f". Runner-up: {self.runner_up!r}"
+        if self.read:
+            text += ". It reads " + " and ".join(f"{fact.prompt!r} → {fact.answer!r}" for fact in self.read)
+            text += f", from which the checker says {self.verdict}" if self.verdict else ""
         return f"{text}."
 
 

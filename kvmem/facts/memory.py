@@ -1,5 +1,6 @@
 """A slot memory that is written with facts, answers them through the model, and is otherwise silent."""
 
+import math
 import random
 import uuid
 import warnings
@@ -18,6 +19,8 @@ from kvmem.facts.fact import MAX_FACTS, Fact, refuse
 from kvmem.facts.firing import Firing
 from kvmem.facts.matching import CAUTION, Explanation, Matcher
 from kvmem.facts.prompts import read_prompt
+from kvmem.facts.reading import with_note
+from kvmem.facts.recalling import Recall, Recalled
 from kvmem.facts.records import facts_from, given_rows
 from kvmem.facts.slots import Slot, Slots
 from kvmem.facts.teaching import MAX_ANSWER_TOKENS, Taught, make_slots, unteachable, why_not_learnt
@@ -43,6 +46,8 @@ class Answer(NamedTuple):
 
 class FactMemory:
     """A slot's key is an encoder's vector of a prompt, and its value a vector in the model. See `attach` and `load`."""
+
+    _readers = 0  # open `reading` blocks
 
     def __init__(self, model: Any, tokenizer: Any, layer: int | None = None, matcher: Matcher | None = None) -> None:
         self.model, self.tokenizer, self.layer = model, tokenizer, choose_layer(model, layer, DEPTH)
@@ -95,6 +100,40 @@ class FactMemory:
             yield
         finally:
             self.enabled = enabled
+
+    @property
+    def is_reading(self) -> bool:
+        return self.enabled and self._readers > 0
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """A context in which `generate` answers related prompts from the facts that `recall` finds, in any thread."""
+        self._check_recalls()
+        self._readers += 1
+        try:
+            yield
+        finally:
+            self._readers -= 1
+
+    def _check_recalls(self) -> None:
+        if self.caution == 1 or (len(self) and self.slots.keys is None):
+            raise ValueError("finding related facts needs the encoder and the checker; set caution below 1")
+
+    def _recalled(self, ids: list[int]) -> Recalled:
+        if not len(self) or self.caution == 1 or self.slots.keys is None:
+            return Recalled()
+        return Recall(self.matcher, self.slots)(read_prompt(self.tokenizer, ids[-LOOKED_AT:]))
+
+    def recall(self, prompt: str | Chat) -> list[Fact]:
+        """The facts that bear on a text or a chat, best first. For a taught or reworded question, that is its fact."""
+        self._check_recalls()
+        ids = self._tokens(prompt)
+        return [slot.fact for slot in [answer.slot for answer in self.answers_in(ids)] or self._recalled(ids).slots]
+
+    def as_read(self, ids: list[int], reserved: int = 0) -> tuple[list[int], range, Recalled]:
+        """A prompt as the model reads it, where the note is in it, and its facts. `reserved` tokens must still fit."""
+        window = getattr(unwrapped(self.model).config.get_text_config(), "max_position_embeddings", None) or math.inf
+        return with_note(ids, self._recalled(ids), self.tokenizer, window - len(ids) - reserved)
 
     @contextmanager
     def scrambled(self, seed: int = 0) -> Iterator[None]:
@@ -225,10 +264,13 @@ class FactMemory:
         return answers
 
     def explain(self, prompt: str | Chat) -> Explanation:
-        """Which slot answers this prompt, and why; or why none does."""
+        """Which slot answers this prompt, and why; or why none does, and within `reading`, which facts are read."""
         ids = self._tokens(prompt)
         answers = self.answers_in(ids)
         found = answers[0].explanation if answers else self._match(ids, self.slots)
+        if found.slot is None and self.is_reading:
+            read = self.as_read(ids)[2]
+            return replace(found, read=tuple(slot.fact for slot in read.slots), verdict=read.verdict)
         keys = self.slots.keys
         if found.slot is None or found.runner_up or keys is None or len(keys) < 2:
             return found
@@ -254,7 +296,7 @@ class FactMemory:
         self.last_saved[path] = slots
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"last_saved": {}}  # which may hold facts that have been forgotten since
+        return vars(self) | {"_readers": 0, "last_saved": {}}  # which may hold facts that have been forgotten since
 
     def _save_with_model(self, save_pretrained: Callable, save_directory: str, *args: Any, **kwargs: Any) -> Any:
         folder = saving.home(save_directory)

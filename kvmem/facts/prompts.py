@@ -1,5 +1,6 @@
 """Read a prompt's structure: the user's turns in a chat template, and their sentences."""
 
+import itertools
 import re
 from dataclasses import dataclass
 from functools import lru_cache
@@ -9,9 +10,11 @@ import sentencex
 from jinja2 import TemplateError
 
 MOST_SENTENCES = 48  # counted from the end; earlier ones are not looked at
+EXCHANGES = 2  # that a pronoun can reach back over
 _NO_THOUGHTS = re.compile(r"<think>\s*</think>")  # how a chat template switches reasoning off
 _AFTER_COLON = re.compile(r"(?<=:)\s+|(?<=：)")
 _LABEL = re.compile(r"(#+ )?\w+( \w+)?[:：]")
+_MARK = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+]|\w+:|##+")
 _ASKS = re.compile(r"[?？؟]")
 
 
@@ -23,11 +26,12 @@ class Sentence:
 
 @dataclass(frozen=True)
 class Prompt:
-    """What the user wrote. A chat's system prompt and replies are left out."""
+    """What the user wrote. A chat's system prompt is left out."""
 
     whole: str
     last_turn: list[Sentence]
     earlier_turns: list[str]  # their sentences
+    previous: str = ""  # the last exchanges, replies included, a turn a line
 
     @property
     def users_words(self) -> str:
@@ -80,10 +84,10 @@ def _sentences(text: str) -> list[Sentence]:
 
 
 @lru_cache(maxsize=16)
-def _user_turn(tokenizer: Any, template: str) -> re.Pattern | None:
-    """A pattern for what a chat template puts around the user's words, from trial chats. `template` keys the cache."""
+def _around_turns(tokenizer: Any, template: str) -> tuple[set[str], set[str]]:
+    """What a chat template puts before the user's words, and after, from trial chats. `template` keys the cache."""
     openings, closings = set(), set()
-    for roles in (["user"], ["system", "user"], ["user", "assistant", "user"]):
+    for roles in (["user"], ["system", "user"], ["user", "assistant", "user"]) if tokenizer.chat_template else ():
         chat = [{"role": role, "content": "CONTENT"} for role in roles]
         try:
             text = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
@@ -93,19 +97,35 @@ def _user_turn(tokenizer: Any, template: str) -> re.Pattern | None:
         if len(between) == len(roles) + 1:
             openings |= {between[at] for at, role in enumerate(roles) if role == "user"}
             closings |= {between[at + 1] for at, role in enumerate(roles) if role == "user"}
+    return openings, closings
+
+
+def template_marks(tokenizer: Any) -> list[str]:
+    """Whatever could end a turn or open one: added tokens, and marks in plain text such as [INST] or USER:."""
+    plain = _MARK.findall(" ".join(set.union(*_around_turns(tokenizer, str(tokenizer.chat_template)))))
+    marks = {*tokenizer.get_added_vocab(), *tokenizer.all_special_tokens, *plain}
+    return sorted(mark for mark in marks if len(mark) > 1 and mark.split() == [mark])
+
+
+def _user_turns(tokenizer: Any, text: str) -> list[re.Match]:
+    openings, closings = _around_turns(tokenizer, str(tokenizer.chat_template))
     opening, closing = (
         "|".join(map(re.escape, sorted(marks - {""}, key=len, reverse=True))) for marks in (openings, closings)
     )
     if not opening or not closing:
-        return None
+        return []
     # In some templates, one opening also starts a system prompt; the last opening before the closing counts.
-    return re.compile(rf"(?s)(?:{opening})((?:(?!{opening}).)*?)(?:{closing}|\Z)")
+    return list(re.finditer(rf"(?s)(?:{opening})((?:(?!{opening}).)*?)(?:{closing}|\Z)", text))
+
+
+def last_turn_start(tokenizer: Any, text: str) -> int:
+    """Where the user's last words begin in a decoded chat; 0 in plain text."""
+    return next((turn.end(1) - len(turn[1].lstrip()) for turn in _user_turns(tokenizer, text)[::-1]), 0)
 
 
 def read_prompt(tokenizer: Any, ids: list[int]) -> Prompt:
     text = _NO_THOUGHTS.sub("", tokenizer.decode(ids))
-    pattern = _user_turn(tokenizer, str(tokenizer.chat_template)) if tokenizer.chat_template else None
-    found = list(pattern.finditer(text)) if pattern else []
+    found = _user_turns(tokenizer, text)
     turns = [turn[1] for turn in found] or [text]
     if found and (reply := text[found[-1].end() :].strip()):  # the model is to go on with its own words
         turns.append(reply)
@@ -115,4 +135,6 @@ def read_prompt(tokenizer: Any, ids: list[int]) -> Prompt:
         turns = [re.sub(mark, "\n", re.sub(rf"{mark}(\w+)\n", r"\n\1:\n", turn)) for turn in turns]
     last = _sentences(turns[-1])[-MOST_SENTENCES:]
     earlier = [sentence.text for turn in turns[:-1] for sentence in _sentences(turn)]
-    return Prompt(tokenizer.decode(ids, skip_special_tokens=True), last, earlier[-MOST_SENTENCES:])
+    exchanges = [(turn[1], text[turn.end() : following.start()]) for turn, following in itertools.pairwise(found)]
+    previous = "\n".join(" ".join(part.split()) for exchange in exchanges[-EXCHANGES:] for part in exchange).strip()
+    return Prompt(tokenizer.decode(ids, skip_special_tokens=True), last, earlier[-MOST_SENTENCES:], previous)

@@ -66,6 +66,15 @@ class Slots:
         return {slot.digest: slot for slot in self.slots}
 
     @cached_property
+    def by_word(self) -> dict[str, list[int]]:
+        """The slots that have each word in their prompt or answer."""
+        found: dict[str, list[int]] = {}
+        for index, slot in enumerate(self.slots):
+            for word in {*slot.folded.split(), *folded(slot.answer).split()}:
+                found.setdefault(word, []).append(index)
+        return found
+
+    @cached_property
     def keys(self) -> Tensor | None:
         """[slots, width], if every slot has a key."""
         keys = [slot.key for slot in self.slots if slot.key is not None]

@@ -15,14 +15,21 @@ BATCH = 8
 
 
 def train_lora(
-    model: Any, tokenizer: Any, facts: Sequence[Any], rate: float, recall: float = 0.99, epochs: int = 40
+    model: Any,
+    tokenizer: Any,
+    facts: Sequence[Any],
+    rate: float,
+    recall: float = 0.99,
+    epochs: int = 40,
+    reply: str = " {}\n",
 ) -> tuple[Any, int]:
     """Rank 16 on every linear layer, until an epoch gets this share of answers right. Returns the model and the epochs.
 
-    Each fact unpacks as (prompt, answer). It saves what kvmem's own training saves: padding, and unscored logits.
+    Each fact unpacks as (prompt, answer), and `reply` frames the answer. It saves what kvmem's own training saves:
+    padding, and unscored logits.
     """
     prompts = [tokenizer(prompt).input_ids for prompt, _ in facts]
-    answers = [tokenizer(f" {answer}\n", add_special_tokens=False).input_ids for _, answer in facts]
+    answers = [tokenizer(reply.format(answer), add_special_tokens=False).input_ids for _, answer in facts]
     limit = pack_limit(model, 0)
     transposed = model.config.model_type == "gpt2"
     adapted = get_peft_model(

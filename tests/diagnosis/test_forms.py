@@ -170,3 +170,8 @@ def test_a_quantisers_heads_are_judged_apart():
     with torch.no_grad(), kvmem.watch(quantiser) as watcher:
         quantiser(torch.randn(1, 2000, 8))
     assert [head.codes for head in watcher.report().heads] == [["dead_slots"], []]
+
+
+def test_queries_on_a_line_leave_an_example_two_slots():
+    queries = 3 * torch.randn(32, 20, 1) * torch.randn(16)
+    assert kvmem.diagnose(queries, torch.randn(32, 6, 16)).codes == ["dead_slots"]
