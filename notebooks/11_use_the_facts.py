@@ -67,7 +67,8 @@ TOKENS = {"task": 64, "yesno": 8, "everyday": 8}  # of a reply; otherwise 32
 #
 # A small model often copies everything in sight, so "holds the answer" is too easy. A use is right when the reply holds
 # an accepted string **and no rejected one**, as whole words. Four controls show what a method costs: the taught
-# questions, their rewordings, near misses that must not get the taught answer, and everyday prompts that must not change.
+# questions, their rewordings, near misses that must not get the taught answer, and everyday prompts that must not
+# change.
 
 
 # %%
@@ -124,13 +125,13 @@ say(f"{len(facts)} facts and {len(prompts)} prompts.")
 # %% [markdown]
 # ## Reading
 #
-# Most of the work is deciding what *not* to show, since the model will copy it. Facts are ranked by the sentence encoder
-# and by rare words, and must share a name with the prompt. A question that looks like a taught one, but which the matcher
-# refused, is a near miss and reads nothing, unless it gives the answer (it is reversed) or the checker finds that two
-# facts answer it together. A pronoun is replaced by a name from the last exchanges.
+# Most of the work is deciding what *not* to show, since the model will copy it. Facts are ranked by the sentence
+# encoder and by rare words, and must share a name with the prompt. A question that looks like a taught one, but which
+# the matcher refused, is a near miss and reads nothing, unless it gives the answer (it is reversed) or the checker
+# finds that two facts answer it together. A pronoun is replaced by a name from the last exchanges.
 #
-# Models of this size answer yes/no questions at chance even with the fact in view. So **the checker answers those**, and
-# its verdict is one more line that the model reads.
+# Models of this size answer yes/no questions at chance even with the fact in view. So **the checker answers those**,
+# and its verdict is one more line that the model reads.
 
 # %%
 source(Recall.__call__, reading.note)
@@ -139,11 +140,11 @@ source(Recall.__call__, reading.note)
 # ## The baselines
 #
 # Retrieval embeds each fact with the same encoder, and puts those nearest to the user's turns before the last turn. Its
-# wording, its number of facts and its threshold were chosen on the same separate set as reading's rules. LoRA trains on the
-# questions and answers in the chat template, until it gets them right.
+# wording, its number of facts and its threshold were chosen on the same separate set as reading's rules. LoRA trains on
+# the questions and answers in the chat template, until it gets them right.
 
 # %%
-RETRIEVED, LEAST_COSINE = 3, 0.5
+RETRIEVED, LEAST_COSINE = 5, 0.5
 
 
 def as_chat(text):
@@ -194,8 +195,8 @@ run.done("teach")
 # %% [markdown]
 # ## What reading costs
 #
-# One related prompt at a time, by reading and by retrieval in turn, each with 24 new tokens. This comes before any other
-# question, because the checker remembers what it has judged.
+# One related prompt at a time, by reading and by retrieval in turn, each with 24 new tokens. This comes before any
+# other question, because the checker remembers what it has judged.
 
 
 # %%

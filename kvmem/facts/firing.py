@@ -63,7 +63,7 @@ class Firing:
 
     def _generate(self, generate: Callable, *args: Any, **kwargs: Any) -> Any:
         ids = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
-        mask, cache = kwargs.get("attention_mask"), kwargs.get("cache")
+        mask, cache = kwargs.get("attention_mask"), kwargs.get("cache", kwargs.get("past_key_values"))
         plan = self._plan(ids, mask, generating=True)
         if self.memory.is_reading and ids is not None:
             plan, kwargs = self._with_reading(plan, ids, torch.ones_like(ids) if mask is None else mask, kwargs)

@@ -120,15 +120,21 @@ class FactMemory:
             raise ValueError("finding related facts needs the encoder and the checker; set caution below 1")
 
     def _recalled(self, ids: list[int]) -> Recalled:
-        if not len(self) or self.caution == 1 or self.slots.keys is None:
+        if self.caution == 1 or self.slots.keys is None:
             return Recalled()
         return Recall(self.matcher, self.slots)(read_prompt(self.tokenizer, ids[-LOOKED_AT:]))
+
+    def _reading_takes_over(self, ids: list[int]) -> bool:
+        if self.caution == 1 or self.slots.keys is None:
+            return False
+        return Recall(self.matcher, self.slots).takes_over(read_prompt(self.tokenizer, ids[-LOOKED_AT:]))
 
     def recall(self, prompt: str | Chat) -> list[Fact]:
         """The facts that bear on a text or a chat, best first. For a taught or reworded question, that is its fact."""
         self._check_recalls()
         ids = self._tokens(prompt)
-        return [slot.fact for slot in [answer.slot for answer in self.answers_in(ids)] or self._recalled(ids).slots]
+        answers = [] if self._reading_takes_over(ids) else self.answers_in(ids)
+        return [slot.fact for slot in [answer.slot for answer in answers] or self._recalled(ids).slots]
 
     def as_read(self, ids: list[int], reserved: int = 0) -> tuple[list[int], range, Recalled]:
         """A prompt as the model reads it, where the note is in it, and its facts. `reserved` tokens must still fit."""
@@ -247,6 +253,8 @@ class FactMemory:
 
     def answers_in(self, ids: list[int], anywhere: bool = False) -> list[Answer]:
         """The answer that these tokens ask for or have begun; and if `anywhere`, each earlier one that they hold."""
+        if self.is_reading and not anywhere and self._reading_takes_over(ids):
+            return []
         slots, answers = self.slots, list[Answer]()
         for start in [*slots.answer_starts(ids, MAX_ANSWER_TOKENS, anywhere), len(ids)]:
             if answers and start < answers[-1].start + answers[-1].steps:
@@ -268,9 +276,12 @@ class FactMemory:
         ids = self._tokens(prompt)
         answers = self.answers_in(ids)
         found = answers[0].explanation if answers else self._match(ids, self.slots)
-        if found.slot is None and self.is_reading:
+        if self.is_reading and not answers:
             read = self.as_read(ids)[2]
-            return replace(found, read=tuple(slot.fact for slot in read.slots), verdict=read.verdict)
+            if not read.slots:
+                return replace(found, reason=f"{found.reason}; and nothing is read, as {read.why_not}")
+            facts = tuple(slot.fact for slot in read.slots)
+            return Explanation("it is no taught question, but facts bear on it", read=facts, verdict=read.verdict)
         keys = self.slots.keys
         if found.slot is None or found.runner_up or keys is None or len(keys) < 2:
             return found

@@ -38,7 +38,7 @@ def with_note(ids: list[int], recalled: Recalled, tokenizer: Any, room: float) -
             else:
                 at = next((at for at, token in enumerate(ids) if token not in tokenizer.all_special_ids), 0)
             return ids[:at] + added + ids[at:], range(at, at + len(added)), fitting
-    return ids, range(0), Recalled()
+    return ids, range(0), Recalled(why_not="the context window is full") if recalled.slots else recalled
 
 
 def new_tokens(model: Any, width: int, arguments: dict[str, Any]) -> int:

@@ -11,7 +11,8 @@ _WORD = re.compile(r"\w+|(?<!\w)[-.](?=\d)|(?<=\d)[-.,:](?=\d)|(?<=\s)-(?=\s\d)|
 SHORTEST_SLIP = 4  # letters; shorter words are all one letter apart
 
 # English grammar, which is also the only language that the default checker knows.
-_WH = r"(?:\w+ )?(?:who|whom|whose|what|which|when|where|why|how)\b"
+ANY_WH = re.compile(r"\b(?:who|whom|whose|what|which|when|where|why|how)\b", re.IGNORECASE)
+_WH = rf"(?:\w+ )?{ANY_WH.pattern}"
 _AUXILIARY = r"(?:am|is|are|was|were|do|does|did|has|have|had|can|could|will|would|may|must|should|shall)(?:n['’]t)?"
 YES_OR_NO = re.compile(rf"(?i)^(?!(?!{_AUXILIARY} ){_WH})(?:(?:.*, )?{_AUXILIARY} (?!you\b)|.*, \w+\?$)")
 QUESTION = re.compile(rf"(?i)^(?!{_AUXILIARY} you\b).*\?|^{_WH}")

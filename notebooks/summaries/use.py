@@ -2,9 +2,9 @@
 # # Can the model use what it was taught?
 #
 # A model is taught facts, and then asked to use them: in reversed questions, yes/no questions, writing tasks, two-hop
-# questions and follow-ups. Arm `slots` only recites. Arm `reading` also shows the model the facts that bear on a prompt,
-# and for yes/no questions an entailment model's verdict. `retrieval` puts the nearest facts in the prompt, and `lora`
-# fine-tunes. A use is right when the reply holds an accepted string and no rejected one.
+# questions and follow-ups. Arm `slots` only recites. Arm `reading` also shows the model the facts that bear on a
+# prompt, and for yes/no questions an entailment model's verdict. `retrieval` puts the nearest facts in the prompt, and
+# `lora` fine-tunes. A use is right when the reply holds an accepted string and no rejected one.
 
 # %% tags=["parameters"]
 folder = "../../reports/reference/use"

@@ -50,6 +50,8 @@ def llama(tiny, tokenizer):
         ("What is the phone extension of the person who maintains Quorrel?", [EXTENSION, MAINTAINER], ""),
         (chat(MAINTAINER, "Devraj Lindqvist", "What language is it written in?"), [LANGUAGE], ""),
         (chat(MAINTAINER, "Devraj Lindqvist", "What is the capital of France?"), [], ""),
+        ("Write a note for new staff that gives the port that Brindlegate uses.", [PORT], ""),
+        (chat(MAINTAINER, "Devraj Lindqvist", "Is it going to rain today?"), [], ""),
         (OTHER, [], ""),
         ("Which port does Fennowick use?", [], ""),
         ("Which protocol does Brindlegate use?", [], ""),
@@ -119,10 +121,12 @@ def test_streamers_pipelines_and_lengths_see_only_the_users_tokens(llama):
     assert said.startswith(RELATED) and "Brindlegate" not in said
 
 
-def test_a_cache_that_outlives_a_read_still_fits_the_users_tokens(llama):
+@pytest.mark.filterwarnings("ignore:.*past_key_values")
+@pytest.mark.parametrize("keyword", ["cache", "past_key_values"])
+def test_a_cache_that_outlives_a_read_still_fits_the_users_tokens(llama, keyword):
     model, cache, first = llama.model, DynamicCache(), torch.tensor([llama._tokens(chat(RELATED))])
     with llama.reading():
-        reply = model.generate(first, **GREEDY, cache=cache)
+        reply = model.generate(first, **GREEDY, **{keyword: cache})
         longer = torch.cat([reply, torch.tensor([llama._tokens(chat(OTHER))])], 1)
         assert torch.equal(model.generate(longer, **GREEDY, cache=cache), model.generate(longer, **GREEDY))
 
