@@ -20,6 +20,17 @@ def write_atomically(path: Path, content: str | bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
+def storable(values: dict[str, Any]) -> dict[str, Any]:
+    """With any value that JSON cannot hold, such as a set, as its Python text."""
+    stored = {}
+    for name, value in values.items():
+        try:
+            stored[name] = json.loads(json.dumps(value, allow_nan=False))
+        except TypeError, ValueError:
+            stored[name] = repr(value)
+    return stored
+
+
 def write_json(path: Path, content: Any) -> None:
     write_atomically(path, json.dumps(content, indent=1, ensure_ascii=False, allow_nan=False) + "\n")
 

@@ -8,14 +8,20 @@ import signal
 import sys
 import tempfile
 import threading
+import uuid
 from multiprocessing import forkserver
 from pathlib import Path
 from typing import Any
 
+import psutil
 from jupyter_client import AsyncKernelManager, KernelConnectionInfo
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.provisioning import LocalProvisioner
 
+from kvmem.studies.inputs import start_noting
+
+LOG = "inputs.jsonl"  # beside a kernel's sockets
+_MARK = "KVMEM_KERNEL"
 _CONTEXT = multiprocessing.get_context("forkserver")
 _ALWAYS = [
     "tqdm.auto",
@@ -60,10 +66,21 @@ def start_server(notebooks: str) -> None:
         os.environ.update(original)
 
 
+def _kill_offspring(pid: int, mark: str) -> None:
+    """One that has left the kernel's group is still its child, or else still has its environment."""
+    doomed = [each for each in psutil.process_iter(["environ"]) if (each.info["environ"] or {}).get(_MARK) == mark]
+    with contextlib.suppress(psutil.Error):
+        doomed += psutil.Process(pid).children(recursive=True)
+    for process in doomed:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+
+
 def _die_with_parent() -> None:
     parent = multiprocessing.parent_process()
     assert parent is not None
     parent.join()
+    _kill_offspring(os.getpid(), os.environ[_MARK])
     os.killpg(0, signal.SIGKILL)
 
 
@@ -75,17 +92,18 @@ def _serve(connection_file: str, environment: dict[str, str], beside: str) -> No
 
     gc.freeze()  # the collector need not walk the imported libraries
     os.setsid()  # so that a kill reaches whatever the notebook starts
-    threading.Thread(target=_die_with_parent, daemon=True).start()
     for stream in (1, 2):  # the notebook receives the output; the terminal should not
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
     os.environ.clear()
     os.environ.update(environment | _ENVIRONMENT)
+    threading.Thread(target=_die_with_parent, daemon=True).start()
     sys.path.append(beside)
     # Forks would otherwise share the server's random state and its way of starting processes.
     numpy.random.seed()
     torch.seed()
     multiprocessing.set_start_method(None, force=True)
     tqdm.set_lock(threading.RLock())  # its usual lock is a semaphore, which a killed kernel would leak
+    start_noting(f"{Path(connection_file).parent}/{LOG}")
     IPKernelApp.launch_instance(["-f", connection_file, "--HistoryManager.enabled=False"])
 
 
@@ -96,6 +114,7 @@ class ForkedKernel:
 
     def __init__(self, environment: dict[str, str], beside: Path) -> None:
         self.environment, self.beside, self.killed_for = dict(os.environ) | environment, beside, ""
+        self.environment[_MARK] = uuid.uuid4().hex
         self.process: Any = None
 
     def start(self, connection_file: str) -> None:
@@ -113,6 +132,8 @@ class ForkedKernel:
         return self.process.exitcode
 
     def send_signal(self, number: int) -> None:
+        if number == signal.SIGKILL:
+            _kill_offspring(self.process.pid, self.environment[_MARK])
         for send in (os.killpg, os.kill):  # it has no group of its own for its first moment
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 return send(self.process.pid, number)

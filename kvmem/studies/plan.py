@@ -1,16 +1,18 @@
-"""Turn a request into runs, each with a fingerprint of everything that its result depends on."""
+"""Turn a request into runs, each with a fingerprint of what can be known of it before it starts."""
 
-import hashlib
+import ast
 import itertools
-import json
 import os
 import re
+import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from kvmem.studies.study import BUILT_IN, PACKAGE, SAFE_NAME, Refusal, Study, choose, find
+from kvmem.studies.inputs import contents, digest, portable, without_prose
+from kvmem.studies.study import SAFE_NAME, Refusal, Study, choose
 
 MAX_RUNS = 10_000
 
@@ -19,44 +21,34 @@ def is_quick() -> bool:
     return os.environ.get("KVMEM_QUICK") == "1"
 
 
-def _digest(content: Any) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True, default=repr).encode()).hexdigest()[:16]
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list | tuple | set | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts(item)
 
 
-@cache
-def _file_digest(path: Path, _size: int, _changed: int) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def _ordered(value: Any) -> Any:
+    """With sets sorted, since their order changes from one process to the next."""
+    if isinstance(value, set):
+        return "set", sorted(map(repr, value))
+    if isinstance(value, list | tuple | dict):
+        return type(value), [_ordered(item) for item in (value.items() if isinstance(value, dict) else value)]
+    return value
 
 
-def _contents(path: Path) -> list[Any]:
-    """A file's digest. A folder, such as a model's, can be huge, so it goes by its files' names, sizes and times."""
-    if path.is_dir():
-        files = sorted(file for file in path.rglob("*") if file.is_file())
-        return [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    return [_file_digest(path, path.stat().st_size, path.stat().st_ctime_ns)] if path.is_file() else []
-
-
-def _inputs(value: Any) -> list[Any]:
-    if isinstance(value, list | tuple):
-        return [digest for item in value for digest in _inputs(item)]
-    return _contents(Path(value)) if isinstance(value, str) and value.strip("./") and os.path.exists(value) else []
-
-
-def _code(study: Study) -> list[Any]:
-    """The notebook's cells, the modules beside it and the notebooks that it draws on, and the package."""
-    text = "\n".join(tags + source for tags, source in study.cells)
-    beside = [study.path.with_name(f"{name}.py") for name in re.findall(r"^\s*(?:from|import) (\w+)", text, re.M)]
-    beside += [find(name).path for name in re.findall(r'definitions\("([\w-]+)"\)', text) if name in BUILT_IN]
-    package = [path for path in sorted(PACKAGE.rglob("*.*")) if path.suffix in (".py", ".csv", ".txt")]
-    return [text, *map(_contents, beside + package)]
+def _named_inputs(value: Any) -> list[Any]:
+    """The files and folders that a value names, however deep in it."""
+    paths = [os.path.expanduser(text) for text in sorted(_texts(value)) if text.strip("./~")]
+    return [contents(Path(path)) for path in paths if os.path.exists(path)]
 
 
 def _in_a_name(text: str) -> str:
     """The text itself if a folder can be called that; otherwise its end, and a digest to keep values apart."""
     if SAFE_NAME.fullmatch(f"_{text}"):
         return text
-    return re.sub(r"[^0-9A-Za-z]+", "_", text)[-24:] + _digest(text)[:6]
+    return re.sub(r"[^0-9A-Za-z]+", "_", text)[-24:] + digest(text)[:6]
 
 
 @dataclass(frozen=True)
@@ -69,11 +61,6 @@ class Job:
     params: dict[str, Any]  # all but arm and seed
     swept: dict[str, Any]
     fingerprint: str
-
-    def is_current(self) -> bool:
-        """Whether the code and the input files are still what they were when this job was planned."""
-        plan = Plan(self.study, [], [], self.params)
-        return plan.job(self.arm, self.seed, self.swept).fingerprint == self.fingerprint
 
     @property
     def name(self) -> str:
@@ -90,13 +77,26 @@ class Plan:
     sweeps: dict[str, list[Any]] = field(default_factory=dict)
 
     @cached_property
-    def _code(self) -> str:
-        return _digest([_code(self.study), is_quick()])
+    def _common(self) -> str:
+        """The notebook's code, and which Python would run it. Prose and the two cells of literals are left out."""
+        code = [own for source in self.study.code if (own := without_prose(source)) != without_prose("")]
+        declared = {
+            name: value for name, value in self.study.declared.items() if self.study.reads(name) and name != "ARMS"
+        }
+        places = [portable(sys.prefix), os.environ.get("PYTHONPATH"), portable(self.study.path.parent)]
+        return digest([code, declared, is_quick(), sys.version, places])
 
     def job(self, arm: str, seed: int, swept: dict[str, Any]) -> Job:
         params = self.study.defaults | self.settings | swept
-        inputs = {name: _inputs(value) for name, value in params.items()}
-        return Job(self.study, arm, seed, params, swept, _digest([self._code, arm, seed, params, inputs, list(swept)]))
+        given = [arm, seed, list(swept), sorted(params.items()), self.study.entries_for(arm)]
+        return Job(
+            self.study,
+            arm,
+            seed,
+            params,
+            swept,
+            digest([self._common, _ordered(given), _named_inputs([params, given[-1]])]),
+        )
 
     @cached_property
     def jobs(self) -> list[Job]:
@@ -104,6 +104,16 @@ class Plan:
         if (count := len(points) * len(self.arms) * len(self.seeds)) > MAX_RUNS:
             raise Refusal(f"that is {count:,} runs; the limit is {MAX_RUNS:,}")
         return [self.job(arm, seed, point) for point in points for seed in self.seeds for arm in self.arms]
+
+
+def _items(text: str, default: Any) -> list[str]:
+    """A sweep's values. In a list, tuple or dict, commas may belong to a value."""
+    if isinstance(default, str | int | float):
+        return text.split(",")
+    try:
+        return [repr(item) for item in ast.literal_eval(f"[{text}]")]
+    except ValueError, SyntaxError:
+        return [text]  # which `parse` refuses by name
 
 
 def make_plans(
@@ -132,7 +142,7 @@ def make_plans(
         plan = Plan(study, chosen, list(dict.fromkeys(seeds or study.seeds)))
         for name in sorted(given.keys() & study.defaults.keys()):
             if name in swept:
-                values = [study.parse(name, text.strip()) for text in given[name].split(",")]
+                values = [study.parse(name, text.strip()) for text in _items(given[name], study.defaults[name])]
                 plan.sweeps[name] = list({repr(value): value for value in values}.values())
             else:
                 plan.settings[name] = study.parse(name, given[name])

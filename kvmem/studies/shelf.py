@@ -1,15 +1,18 @@
 """A study's folder: which runs are finished, and where those with other settings are kept."""
 
+import ast
 import itertools
 from pathlib import Path
 from typing import Any
 
-from kvmem.files import read_json, write_json
+from kvmem.files import read_json, storable, write_json
+from kvmem.studies.inputs import first_change
 from kvmem.studies.plan import Job, Plan
 
 
 def mark(folder: Path, job: Job, status: str, **details: Any) -> None:
-    state = {"arm": job.arm, "seed": job.seed, "swept": job.swept, "fingerprint": job.fingerprint, "status": status}
+    state = {"arm": job.arm, "seed": job.seed, "swept": storable(job.swept), "swept_exactly": repr(job.swept)}
+    state |= {"fingerprint": job.fingerprint, "status": status}
     write_json(folder / "run.json", state | details)
 
 
@@ -31,13 +34,20 @@ def is_finished(folder: Path, job: Job) -> bool:
         return False
 
 
-def belongs(folder: Path, plan: Plan) -> bool:
-    """Whether this run could be part of the plan's sweep, given more arms, seeds or swept values."""
+def job_of(folder: Path, plan: Plan) -> Job:
+    """The plan's job, as things now are, with this run's arm, seed and swept values."""
     state = state_of(folder)
-    if not state or list(state["swept"]) != list(plan.sweeps):
+    return plan.job(state["arm"], state["seed"], ast.literal_eval(state["swept_exactly"]))
+
+
+def belongs(folder: Path, plan: Plan) -> bool:
+    """Whether the plan could make this run, given more arms, seeds or swept values, as things now are."""
+    state = state_of(folder)
+    if "swept_exactly" not in state or list(state["swept"]) != list(plan.sweeps) or state["arm"] not in plan.study.arms:
         return False
-    job = plan.job(state["arm"], state["seed"], state["swept"])
-    return (job.fingerprint, job.name) == (state["fingerprint"], folder.name)
+    job = job_of(folder, plan)
+    is_same = (job.fingerprint, job.name) == (state["fingerprint"], folder.name)
+    return is_same and not first_change(state.get("used", {}))
 
 
 def set_aside(folder: Path) -> None:
@@ -56,9 +66,10 @@ def arrange(home: Path, plan: Plan, redo: bool, busy: set[str]) -> tuple[list[Jo
     others = [folder for folder in runs.iterdir() if folder.is_dir() and not belongs(folder, plan)]
     for folder in others:
         set_aside(folder)
-    kept = {}
+    kept, wanted = {}, {job.fingerprint for job in plan.jobs}
     for folder in sorted(home.glob("superseded/*"), key=lambda path: path.stat().st_mtime):
-        if (state := state_of(folder)).get("status") == "finished":
+        state = state_of(folder)
+        if state.get("status") == "finished" and state["fingerprint"] in wanted and not first_change(state["used"]):
             kept[state["fingerprint"]] = folder
     jobs = []
     for job in plan.jobs:

@@ -7,8 +7,11 @@ import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+from kvmem.studies.inputs import without_prose
 
 PACKAGE = Path(__file__).parents[1]
 NOTEBOOKS = PACKAGE / "notebooks" if (PACKAGE / "notebooks").is_dir() else PACKAGE.parent / "notebooks"
@@ -39,13 +42,13 @@ def check(declared: Mapping[str, Any], name: str, value: Any) -> None:
 
 
 def _cells(path: Path, text: str) -> list[tuple[str, str]]:
-    """(tags, source) of each cell. Importing jupytext for this would take longer than `kvmem list` may."""
+    """(type and tags, source) of each cell. Importing jupytext for this would take longer than `kvmem list` may."""
     if path.suffix == ".ipynb":
-        return [
-            (json.dumps(cell["metadata"].get("tags")), "".join(cell["source"])) for cell in json.loads(text)["cells"]
-        ]
+        cells = json.loads(text)["cells"]
+        return [(f"[{c['cell_type']}] {json.dumps(c['metadata'].get('tags'))}", "".join(c["source"])) for c in cells]
     parts = re.split(r"^# ?%%(.*)$", text, flags=re.MULTILINE)
-    return list(zip(parts[1::2], parts[2::2], strict=True))
+    cells = list(zip(parts[1::2], parts[2::2], strict=True))
+    return [("", parts[0]), *cells] if without_prose(parts[0]) != without_prose("") else cells
 
 
 def _literals(cells: list[tuple[str, str]], tag: str) -> dict[str, Any]:
@@ -97,6 +100,30 @@ class Study:
         title = heading[1] if heading else name
         seeds = declared.get("SEEDS", [seed])
         return cls(name, path.resolve(), title, arms, default_arms, seeds, defaults, declared, cells, text)
+
+    @cached_property
+    def code(self) -> list[str]:
+        """The cells that are run, but for the two that only assign literals. jupytext keeps `%magic` as a comment."""
+        skipped = r'\[(markdown|md|raw)]|"(study|parameters)"'
+        sources = [source for tags, source in self.cells if not re.search(skipped, tags)]
+        return [re.sub(r"(?m)^(\s*)# ?(?=%%?[A-Za-z]|![A-Za-z./])", r"\1", source) for source in sources]
+
+    def reads(self, name: str) -> bool:
+        return any(re.search(rf"\b{name}\b", source) for source in self.code)
+
+    @cached_property
+    def quoted(self) -> set[str]:
+        """The code's strings, of which some name files."""
+        return {text for source in self.code for _, text in re.findall(r"""(["'])([^"'\n\0]{1,250})\1""", source)}
+
+    def entries_for(self, arm: str) -> list[Any]:
+        """What a run can see of `ARMS`: its own entry, unless the code does more than look it up or list names."""
+        arms = self.declared.get("ARMS")
+        if not isinstance(arms, dict):
+            return []
+        own_only = r"(?m)ARMS\[(run\.)?arm]|list\(ARMS\)|^\s*#.*"
+        sees_all = any(re.search(r"\bARMS\b", re.sub(own_only, "", source)) for source in self.code)
+        return list(arms.items()) if sees_all else [arms.get(arm)]
 
     def parse(self, name: str, text: str) -> Any:
         """A parameter's value from the command line, in the type of its default."""

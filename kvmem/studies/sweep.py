@@ -11,8 +11,8 @@ import psutil
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
-from kvmem.files import read_json, write_atomically, write_json
-from kvmem.studies import cluster, contents, execution, pages, shelf
+from kvmem.files import read_json, storable, write_atomically, write_json
+from kvmem.studies import cluster, contents, execution, inputs, pages, shelf
 from kvmem.studies.plan import Job, Plan, is_quick
 from kvmem.studies.run import cores
 from kvmem.studies.study import BUILT_IN, NOTEBOOKS, Refusal, built_in
@@ -62,11 +62,32 @@ def _describe(plan: Plan) -> dict[str, Any]:
         "built_in": study.name in BUILT_IN and study.path.with_suffix(".py") == built_in(study.name).path,
         "arms": study.arms,
         "headline": study.declared.get("HEADLINE", []),
-        "settings": plan.settings,
+        "settings": storable(plan.settings),
         "swept": list(plan.sweeps),
         "quick": is_quick(),
         "verdict": "This sweep has not finished; run the same command again.",
     }
+
+
+def _settle(plan: Plan, home: Path) -> int:
+    """Give finished runs the present prose. Those whose inputs changed during the sweep fail; returns how many."""
+    failures = 0
+    for folder in sorted((home / "runs").iterdir()):
+        if (state := shelf.state_of(folder)).get("status") != "finished":
+            continue
+        job = shelf.job_of(folder, plan)
+        # Runs may well change a folder's listing, or overwrite one another's scratch files.
+        read = {name: then for name, then in state["used"].items() if name.startswith("file ")}
+        if job.fingerprint == state["fingerprint"] and not (changed := inputs.first_change(read)):
+            execution.refresh_prose(job, folder)
+            continue
+        what = f"the {changed}" if job.fingerprint == state["fingerprint"] else "a file that its parameters name"
+        error = f"{what} changed during the sweep (a run's own output belongs in run.folder)"
+        (folder / "result.json").rename(folder / "unfinished-result.json")
+        shelf.mark(folder, job, "failed", error=error)
+        print(f"{plan.study.name} {job.name} failed: {error}", file=sys.stderr)
+        failures += 1
+    return failures
 
 
 def sweep(plan: Plan, home: Path, at_once: int | None, minutes: float, redo: bool, slurm: cluster.Slurm | None) -> bool:
@@ -91,7 +112,10 @@ def sweep(plan: Plan, home: Path, at_once: int | None, minutes: float, redo: boo
         jobs, moved = shelf.arrange(home, plan, redo, set(tasks))
         write_json(home / "study.json", _describe(plan))
         if moved:
-            print(f"{name}: moved {moved} runs with other settings or code to {home / 'superseded'}", file=sys.stderr)
+            print(
+                f"{name}: moved {moved} runs with other settings, code or inputs to {home / 'superseded'}",
+                file=sys.stderr,
+            )
         if slurm and jobs:
             tasks |= slurm.submit(jobs, home, minutes)
         left = len([job for job in plan.jobs if job.name in tasks] if slurm else jobs)
@@ -103,6 +127,7 @@ def sweep(plan: Plan, home: Path, at_once: int | None, minutes: float, redo: boo
                 if error:
                     failures += 1
                     tqdm.write(f"{name} {job.name} failed: {error}", file=sys.stderr)
+        failures += _settle(plan, home)
         if error := summarise(home):
             print(f"{name}: the summary failed: {error}", file=sys.stderr)
         print(f"{name}: {read_json(home / 'study.json')['verdict']}\nReport: {home / 'index.html'}", flush=True)

@@ -59,7 +59,7 @@ def finish(command, tmp_path, home):
         for job in jobs:
             write_json(home / "runs" / job.name / "result.json", {"metrics": {}})
             (home / "runs" / job.name / "report.html").touch()
-            shelf.mark(home / "runs" / job.name, job, "finished")
+            shelf.mark(home / "runs" / job.name, job, "finished", used={})
         return len(jobs)
 
     return finish
@@ -73,19 +73,44 @@ def test_other_settings_are_set_aside_and_come_back(finish, home):
     assert [finish(sweeps=["rate=1,2"]), finish(sweeps=["rate=2,3"]), len(list(home.glob("runs/*")))] == [4, 2, 6]
 
 
-@pytest.mark.parametrize("changed", ["mine.py", "data.txt", "package/module.py", "helper.py", "quick", "result"])
-def test_any_change_to_what_a_run_depends_on_makes_it_stale(finish, tmp_path, home, monkeypatch, changed):
-    (tmp_path / "package").mkdir()
-    monkeypatch.setattr(planning, "PACKAGE", tmp_path / "package")
+@pytest.mark.parametrize(
+    ("old", "new", "runs"),
+    [
+        ("My study", "Our study", 0),
+        ("import os,", "# a comment\nimport  os,", 0),
+        ('"late": {}', '"late": {}, "added": {"gain": 3}', 0),
+        ("SEEDS = [1]", "SEEDS = [1, 2]", 2),
+        ('"gain": 2', '"gain": 3', 1),
+        ("rate = 0.5", "rate = 0.6", 2),
+        ("import os,", "# %env A=1\nimport os,", 2),
+        ("* rate", "/ rate", 2),
+    ],
+)
+def test_only_an_edit_that_a_run_can_see_makes_it_stale(finish, tmp_path, old, new, runs):
+    assert finish() == 2
+    (tmp_path / "mine.py").write_text((tmp_path / "mine.py").read_text().replace(old, new))
+    assert finish() == runs
+
+
+def test_code_that_reads_another_arms_entry_depends_on_it(finish, tmp_path):
+    text = (tmp_path / "mine.py").read_text() + 'reference = ARMS["high"]\n'
+    for gain in "23":
+        (tmp_path / "mine.py").write_text(text.replace('"gain": 2', f'"gain": {gain}'))
+        assert finish() == 2
+
+
+@pytest.mark.parametrize("changed", ["in_dict.txt", "in_arm.txt", "quick", "result"])
+def test_named_files_the_size_and_a_damaged_result_make_a_run_stale(finish, tmp_path, home, monkeypatch, changed):
+    monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("KVMEM_QUICK", raising=False)
-    for name in ("mine.py", "data.txt", "package/module.py", "helper.py"):
-        with (tmp_path / name).open("a") as file:
-            file.write("import helper\n")
-    setting = f"data={tmp_path / 'data.txt'}"
-    assert [finish(setting), finish(setting)] == [2, 0]
+    text = (tmp_path / "mine.py").read_text().replace('"gain":', '"file": "in_arm.txt", "gain":')
+    (tmp_path / "mine.py").write_text(text.replace('data = ""', 'data = {1: ["in_dict.txt"]}'))
+    for name in ("in_dict.txt", "in_arm.txt"):
+        (tmp_path / name).touch()
+    assert [finish(), finish()] == [2, 0]
     if changed == "quick":
         monkeypatch.setenv("KVMEM_QUICK", "1")
     for path in home.glob("runs/*/result.json") if changed == "result" else [tmp_path / changed]:
         with path.open("a") as file:
-            file.write("pass\n")
-    assert finish(setting) == 2
+            file.write("more\n")
+    assert finish() == 2
