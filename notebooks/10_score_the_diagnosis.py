@@ -18,13 +18,13 @@ ARMS = {
     "slot_attention": {"tuned_on": True},
     "gpt2": {"tuned_on": True},
 }
-SEEDS = [44]
+SEEDS = [45]
 HEADLINE = ["faulty_flagged", "healthy_flagged", "inconclusive", "heads_faulty"]
 LEAST = {"runs": 4, "steps": 1}
 
 # %% tags=["parameters"]
 arm = "codebook"
-seed = 44
+seed = 45
 runs = 100
 steps = 300
 
@@ -153,7 +153,7 @@ def draw(kind, rng):
         "codebook": (partial(CASES.Codebook, rng.choice([128, 256]), coin), between(4e-4, 0.1)),
         "product_keys": (partial(ProductKeys, rng.choice([64, 256]), coin), between(0.015, 0.1)),
         "explicit": (partial(Explicit, rng.choice([16, 32]), between(0.05, 5), coin), between(8e-3, 0.2)),
-        "router": (partial(CASES.Router, 32, 0.1 * coin), between(7e-3, 0.025)),
+        "router": (partial(CASES.Router, 32, 0.1 * coin), between(6e-3, 0.02)),
         "attention_bank": (partial(CASES.Bank, rng.choice([16, 32]), coin), between(3e-3, 0.3)),
         "slot_attention": (partial(Slots, rng.choice([4, 6])), between(2e-3, 0.3)),
     }[kind]

@@ -25,10 +25,17 @@ def collapse_began(history: list[dict[str, Any]], patience: int, least_steps: in
     return spell[-1]["step"]
 
 
+def _healthy_steps(history: list[dict[str, Any]], until: int) -> int:
+    """For how many steps before this one the checks found nothing."""
+    pairs = itertools.pairwise(row for row in history if row["step"] <= until)
+    return sum(later["step"] - row["step"] for row, later in pairs if not row["findings"])
+
+
 def remember(report: Report, history: list[dict[str, Any]], earlier: dict[str, Finding], patience: int) -> None:
     """Add each fault that the last check no longer shows.
 
-    One that keeps coming back is a finding. One that came as training began, and was left behind, is only a note.
+    One that keeps coming back is a finding. One that the run left behind is only a note, unless the run had been
+    healthy for a good while before it.
     """
     for code, finding in earlier.items():
         if code in report.codes:
@@ -38,7 +45,7 @@ def remember(report: Report, history: list[dict[str, Any]], earlier: dict[str, F
         checks, first, last = sum(map(len, spells)), spells[0][0]["step"], spells[-1][-1]["step"]
         end, since = history[-1]["step"], history[::-1].index(spells[-1][-1])
         story = f"in {checks} of {len(history)} checks, between steps {first} and {last}"
-        came_late = [spell for spell in spells if spell[0] is not history[0] and spell[0]["step"] > WARM_UP * end]
+        came_late = [spell for spell in spells if _healthy_steps(history, spell[0]["step"]) > WARM_UP * end]
         late = [code in row["findings"] for row in history if row["step"] > (1 - LATE) * end]
         if len(spells) > 1 and last > LATE * end and 4 * sum(late) >= len(late) and checks >= patience:
             report.findings.append(replace(finding, measure=f"comes and goes, {story}; then, {finding.measure}"))
