@@ -18,6 +18,7 @@ FREE_MASS = 0.1  # a slot whose faded write count is below this is given up when
 LEAST_MASS = 1e-4  # fading stops here, since 0 means empty
 COPY = 0.002  # squared distance ÷ the variance of what is held, and ÷ the state's own squared length
 MUCH_NEARER = 0.25  # a ratio of squared distances
+BLOCK = 256  # states that are tried together for a slot each
 SHARP_FOR = 16  # slots; with more in use, reads sharpen so that all the others together still weigh little
 
 
@@ -203,8 +204,9 @@ class ContextMemory(SlotMemory):
             raise ValueError(f"state has shape {tuple(state.shape)}, but its first axis must be the {self.banks} banks")
         states = self._checked(state).reshape(self.banks, -1, self.latent_dim)
         if self.design.nearest_write:
-            for one in states.unbind(1):
-                self._write_nearest(one)
+            for block in states.split(BLOCK, 1):
+                for one in block[:, self._write_distinct(block) :].unbind(1):
+                    self._write_nearest(one)
         elif states.numel():
             self._write_drafted(states)
 
@@ -214,8 +216,38 @@ class ContextMemory(SlotMemory):
         worst = (torch.arange(self.banks, device=states.device), self.on_write(scores.mean(1).argmin(-1), payload))
         self._slots[worst] = self._slots[worst].lerp(payload, DRAFTED_WRITE_RATE)
 
-    def _write_nearest(self, state: Tensor) -> None:
+    def _fade(self) -> None:
         self.mass.copy_(torch.where(self.mass > LEAST_MASS, self.mass * self.design.fade, self.mass))
+
+    def _write_distinct(self, states: Tensor) -> int:
+        """Write at once the first states that are clearly no copies, while slots are empty. Returns how many.
+
+        It does what `_write_nearest` would, with one matrix of distances in place of a search a state.
+        """
+        if not self._centres_itself or self.banks > 1 or states.shape[1] < 2:
+            return 0
+        is_held = self.mass[0] > 0
+        empty, held = (~is_held).nonzero()[:, 0], self._slots[0, is_held]
+        if not len(states := states[0, : len(empty)]):
+            return 0
+        queries = self._query(states).float()
+        keys = torch.cat([(self.key_proj(held) if self.cue_dim < self.latent_dim else held).float(), queries])
+        keys = keys - keys.mean(0)
+        is_later = torch.ones(len(states), len(keys), dtype=torch.bool, device=keys.device).triu(len(held))
+        gaps = torch.cdist(keys[len(held) :], keys).square().masked_fill(is_later, torch.inf).amin(-1)
+        # No variance exceeds the farthest key's distance, and the margin covers the rounding of these distances.
+        count = int((gaps > 2 * COPY * keys.square().sum(-1).max()).cumprod(0).sum())
+        slots, payloads = empty[:count], self.query_proj(self._centred(states[:count])).to(states.dtype)
+        self._slots[0, slots], self.gap[0, slots] = payloads.to(self.memory.dtype), gaps[:count].to(self.gap.dtype)
+        totals = held.float().sum(0) + payloads.float().cumsum(0) - payloads
+        means = totals / (len(held) + torch.arange(count, device=keys.device)[:, None]).clamp(min=1)
+        for slot, centred in zip(slots[:, None], (payloads - means).to(states.dtype)[:, None], strict=True):
+            self._fade()
+            self.mass.index_fill_(1, self.on_write(slot, centred), 1)
+        return count
+
+    def _write_nearest(self, state: Tensor) -> None:
+        self._fade()
         payload, query = self.query_proj(self._centred(state)).to(state.dtype), self._query(state)[:, None]
         if self._centres_itself:
             slot, is_novel = self._place_apart(query)

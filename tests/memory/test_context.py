@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from hypothesis import given
@@ -201,3 +203,19 @@ def test_consolidation_stops_once_there_is_room():
     memory.observe(torch.zeros(8))
     memory.write(1 + torch.eye(8)[:6])
     assert (memory.consolidate(room=2), memory.consolidate(room=2), memory.consolidate()) == (2, 0, 3)
+
+
+@given(st.integers(0, 999), st.integers(4, 400), st.sampled_from([8, 32]), st.sampled_from([0, 50]))
+def test_a_batch_is_written_as_its_states_would_be_one_by_one(seed, slots, cue_dim, offset):
+    torch.manual_seed(seed)
+    together, states = kvmem.ContextMemory(32, num_slots=slots, cue_dim=cue_dim), offset + torch.randn(300, 32)
+    states[seed % 300] = states[0]
+    apart, seen = copy.deepcopy(together), ([], [])
+    for memory, own in zip((together, apart), seen, strict=True):
+        memory.on_write.register_forward_hook(lambda _, given, __, own=own: own.append(given))
+    together.write(states[:7])
+    together.write(states[7:])
+    for state in states:
+        apart.write(state)
+    torch.testing.assert_close(together.state_dict(), apart.state_dict(), atol=1e-3, rtol=1e-4)
+    torch.testing.assert_close(*seen, atol=1e-3, rtol=1e-4)
