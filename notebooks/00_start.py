@@ -17,7 +17,9 @@
 # | put a learnt slot memory where a GRU was | [09](09_learn_the_addresses.ipynb), and [the manual](../docs/agents.md) |
 # | train a slot memory inside a language model | [03](03_anti_collapse_training.ipynb) |
 # | teach a language model your own facts | [06](06_teach_facts.ipynb), and [the manual](../docs/facts.md) |
+# | let it use those facts | [11](11_use_the_facts.ipynb) |
 # | diagnose your own memory | [07](07_diagnose_your_memory.ipynb), and [the manual](../docs/diagnosis.md) |
+# | see how often that diagnosis is right | [10](10_score_the_diagnosis.ipynb) |
 # | check the speed | [08](08_speed.ipynb) |
 # | run every arm and seed, or a study of your own | [studies](../docs/studies.md) |
 # | look a figure up | [findings](../docs/findings.md), or [the reports](../reports/reference/index.html) |

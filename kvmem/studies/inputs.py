@@ -91,7 +91,7 @@ def start_noting(log: str) -> None:
     def note(kind: str, path: str) -> None:
         if folder := next((folder for folder in LIBRARIES if path.startswith(folder)), None):
             kind, path = "library", folder + path.removeprefix(folder).partition("/")[0]
-        elif path.startswith(NOT_INPUTS):
+        elif f"{path}/".startswith(NOT_INPUTS):
             return
         elif cached := re.fullmatch(r"(.*)/__pycache__/([^.]+)\.[\w-]+\.pyc", path):
             path = f"{cached[1]}/{cached[2]}.py" if kind == "file" else path

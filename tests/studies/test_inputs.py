@@ -17,7 +17,7 @@ from lib import model
 from safetensors.numpy import load_file
 load_file("weights.safetensors"), open(os.path.join("data", "table.txt")).read(), glob.glob("data/*.txt")
 open("hub/models--a--b/snapshots/abc/config.json").read()
-importlib.import_module("dyna" + "mic")
+importlib.import_module("dyna" + "mic").__name__, importlib.import_module("psutil").pids()
 """
 FILES = {
     "lib/model.py": "from lib import deep\n",
