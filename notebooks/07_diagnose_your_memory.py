@@ -370,7 +370,7 @@ if gallery:
 # five: call the write path, store the state itself, and choose the slot by content.
 
 # %%
-states, keys, ticks = healthy["queries"][:200], healthy["keys"], count()
+states, keys = healthy["queries"][:200], healthy["keys"]
 
 
 def watch_writes(rule):
@@ -417,6 +417,7 @@ miswritten("write_lock", lambda state: (keys.norm(dim=-1).argmin(), state))
 # The writes draw a saw, because their slot follows the time and not the state.
 
 # %%
+ticks = count()
 miswritten("round_robin", lambda state: (next(ticks) % 16, state))
 
 # %% [markdown]

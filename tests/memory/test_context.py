@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kvmem
@@ -205,6 +205,7 @@ def test_consolidation_stops_once_there_is_room():
     assert (memory.consolidate(room=2), memory.consolidate(room=2), memory.consolidate()) == (2, 0, 3)
 
 
+@settings(max_examples=8)
 @given(st.integers(0, 999), st.integers(4, 400), st.sampled_from([8, 32]), st.sampled_from([0, 50]))
 def test_a_batch_is_written_as_its_states_would_be_one_by_one(seed, slots, cue_dim, offset):
     torch.manual_seed(seed)

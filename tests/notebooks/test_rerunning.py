@@ -7,9 +7,10 @@ from contextlib import suppress
 import pytest
 from torch.nn.modules.module import register_module_forward_pre_hook
 
+from kvmem.lm import hardware
 from kvmem.studies.study import BUILT_IN, Refusal
 
-TIMINGS = r"(ms_per_tick|seconds\w*|forward_passes|peak_mb)</th>\\n\s*<td>[^<]*|took [\d.]+ s|Out\[\d+\]"
+TIMINGS = r"(ms_per_tick|seconds\w*|forward_passes|peak_mb|time_ratio)</th>\\n\s*<td>[^<]*|(took|takes|retrieval) [\d.]+ s|Out\[\d+\]"
 
 
 def comparable(shown):
@@ -25,7 +26,9 @@ def counting_forward_passes(calls, stop_at=None):
 
 
 @pytest.mark.parametrize("study", [study for study in BUILT_IN if study != "speed"])
-def test_a_cell_run_again_or_after_an_interrupt_gives_the_clean_runs_output(kernel, tiny_folder, study):
+def test_a_cell_run_again_or_after_an_interrupt_gives_the_clean_runs_output(kernel, tiny_folder, monkeypatch, study):
+    if study == "use":  # whose quick size names a model of its own
+        monkeypatch.setattr(hardware, "load_model", lambda _, load=hardware.load_model: load(tiny_folder))
     settings = {"model": tiny_folder, "dtype": "float32", "threads": 1} if study in ("anti-collapse", "facts") else {}
     clean, expected, passes = kernel(study, **settings), [], []
     for cell in clean.cells:
