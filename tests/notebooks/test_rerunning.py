@@ -10,7 +10,8 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from kvmem.lm import hardware
 from kvmem.studies.study import BUILT_IN, Refusal
 
-TIMINGS = r"(ms_per_tick|seconds\w*|forward_passes|peak_mb|time_ratio)</th>\\n\s*<td>[^<]*|(took|takes|retrieval) [\d.]+ s|Out\[\d+\]"
+TIMED = r"ms_per_tick|seconds\w*|forward_passes|peak_mb|time_ratio"
+TIMINGS = rf"({TIMED})</th>\\n\s*<td>[^<]*|(took|takes|retrieval) [\d.]+ s|Out\[\d+\]"
 
 
 def comparable(shown):
