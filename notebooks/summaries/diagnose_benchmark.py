@@ -3,8 +3,8 @@
 #
 # Six kinds of memory, five of them from other libraries, are trained with settings from careful to careless while
 # `kvmem.watch` follows them. The truth comes from the held-out loss and a count of live slots; a run's report, under
-# Runs below, defines it. No limit was tuned on `router` or `attention_bank`; the other kinds were used for that,
-# with other seeds.
+# Runs below, defines it. Limits were tuned on four kinds, with other seeds. For `router` and `attention_bank`,
+# only one known case of each was in view.
 
 # %% tags=["parameters"]
 folder = "../../reports/reference/diagnose-benchmark"
