@@ -31,7 +31,7 @@ from kvmem.lm.scoring import ask
 from kvmem.lm.splicing import check_free, choose_layer
 
 LOOKED_AT = 2048  # a prompt's last tokens
-DEPTH = 0.85  # higher layers make teaching cheaper, since only those above take part
+DEPTH = 1.0  # the last layer: a value's guess is best there, and correcting it costs only the head
 Chat = list[dict[str, str]]
 
 

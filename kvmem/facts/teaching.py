@@ -8,6 +8,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from kvmem.facts.fact import Fact
+from kvmem.facts.guessing import Guesser
 from kvmem.facts.slots import Slot
 from kvmem.facts.text import folded
 from kvmem.facts.values import fit_values
@@ -73,8 +74,9 @@ def make_slots(model: Any, tokenizer: Any, layer: int, signs: Tensor, facts: lis
     answers = [(*answer_tokens(tokenizer, fact.answer), end) for fact in facts]
     packs, fitted = list(in_packs([len(ids) + len(answer) for ids, answer in zip(prompts, answers, strict=True)])), []
     with fast_products(model):
+        guess = Guesser(model, signs.clone())
         for part in tqdm(packs, "teaching", unit="batch", delay=5, leave=False, disable=None):
-            fitted += fit_values(model, layer, signs.clone(), prompts[part], answers[part])
+            fitted += fit_values(model, layer, guess, prompts[part], answers[part])
     made = []
     for fact, ids, tokens, (value, nats) in zip(facts, prompts, answers, fitted, strict=True):
         read_back = tokenizer.decode(ids, skip_special_tokens=True)  # some tokenizers normalise text
