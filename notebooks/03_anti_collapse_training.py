@@ -27,6 +27,7 @@ ARMS = {
     "addressed_by_token": {"readout_init_std": 0.02, "address_steps": 3000, "reach": 0.99, "noise": 1.0},
     "addressed": {"readout_init_std": 0.02, "address_steps": 800, "whole_line": True},
 }
+DEFAULT_ARMS = ["baseline", "recipe", "addressed"]
 SEEDS = [42, 43, 44]
 HEADLINE = ["recall", "slots_used", "unrelated", "paraphrase", "same_subject", "perplexity_ratio"]
 FILES = ["facts", "text"]

@@ -188,7 +188,7 @@ def live_until(trainer, worlds, episodes, sleeps=False):
 # %% [markdown]
 # The two conditions are one agent until the first sleep. From there they meet the same worlds and take the same random
 # actions, so sleep is all that differs. In a tied design the predictor's gradient reaches neither the encoder nor the
-# memory, so the sleeper's predictor need not go on learning; no metric changes.
+# memory, so the sleeper need not run its predictor; no metric changes.
 
 
 # %%
@@ -208,7 +208,8 @@ def train(settings, worlds):
     ms_per_tick = 1000 * (time.perf_counter() - started) / awake.ticks
     watcher.check(awake.ticks, **cue_reads(agent, held_out_states(agent, worlds, seed)))
 
-    sleeper.agent.predictor.requires_grad_(not settings.design.tied)
+    if settings.design.tied:
+        sleeper.agent.predictor.forward = lambda window, read: window[:, 1:]
     if sleeper.episodes == SLEEP_EVERY:
         sleeper.agent.run_sws_schema_pass()
     curves["with sleep"] = shared | live_until(sleeper, worlds, episodes, sleeps=True)

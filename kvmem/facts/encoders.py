@@ -2,13 +2,14 @@
 
 import threading
 import tomllib
-from collections.abc import Sequence
-from functools import cache, cached_property, lru_cache
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import py3langid
 import torch
+from huggingface_hub import try_to_load_from_cache
 from scipy.special import logit
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -16,12 +17,15 @@ from torch.nn import functional as F
 from kvmem.data import shipped
 from kvmem.lm.hardware import best_device, best_dtype
 from kvmem.lm.models import weight_sample
+from kvmem.lm.splicing import Shadow
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 CHECKER = "MoritzLaurer/DeBERTa-v3-large-mnli-fever-anli-ling-wanli"
+WEIGHTS = "model.safetensors"
 REMEMBERED = 2**15  # texts or pairs
+NEAR_POSITIONS = 64  # tokens, either way
 NOT_ENGLISH = 20.0  # nats by which another language must be likelier; foreign names alone give less
-_one_at_a_time = threading.RLock()  # neither fast tokenizers nor `_trim_positions` may be shared by threads
+_one_at_a_time = threading.RLock()  # neither fast tokenizers nor `_Positions` may be shared by threads
 
 
 def _load(role: str, name: str, **options: Any) -> Any:
@@ -43,6 +47,13 @@ def stable_name(name: str | Path) -> str:
     """A folder's name must outlast a change of working directory."""
     folder = Path(name).expanduser()
     return str(folder.resolve()) if folder.is_dir() else str(name)
+
+
+def is_on_disk(name: str) -> bool:
+    """For a name that `stable_name` gave."""
+    if Path(name).is_absolute():
+        return Path(name, WEIGHTS).exists()
+    return isinstance(try_to_load_from_cache(name, WEIGHTS), str)
 
 
 class Encoder:
@@ -94,11 +105,35 @@ class Encoder:
         return dict(zip(self._probe.classes_.tolist(), chances.tolist(), strict=True))
 
 
-def _trim_positions(attention: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-    """DeBERTa projects 512 relative positions in every layer, which is most of the cost of a short text."""
-    middle = len(kwargs["rel_embeddings"]) // 2
-    attention.pos_ebd_size = reach = min(args[0].shape[1], middle)
-    return args, kwargs | {"rel_embeddings": kwargs["rel_embeddings"][middle - reach : middle + reach]}
+class _Positions:
+    """DeBERTa projects 512 relative positions in every layer and call, which is most of the cost of a short text.
+
+    This leaves out those that a text cannot reach, and projects the nearest only once.
+    """
+
+    def __init__(self, attention: Any) -> None:
+        self.projected: dict[nn.Module, Tensor] = {}
+        attention.register_forward_pre_hook(self._trim, with_kwargs=True)
+        for linear in attention.children():
+            if isinstance(linear, nn.Linear):
+                Shadow(linear, "forward", partial(self._project, linear))
+
+    def _within(self, table: Tensor, reach: int) -> Tensor:
+        middle = len(table) // 2
+        return table[max(middle - reach, 0) : middle + reach]
+
+    def _trim(self, attention: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+        self.table = kwargs["rel_embeddings"]
+        self.trimmed = self._within(self.table, args[0].shape[1])
+        attention.pos_ebd_size = self.reach = len(self.trimmed) // 2
+        return args, kwargs | {"rel_embeddings": self.trimmed}
+
+    def _project(self, linear: nn.Module, forward: Callable, states: Tensor) -> Tensor:
+        if states.data_ptr() != self.trimmed.data_ptr() or self.reach > NEAR_POSITIONS:
+            return forward(states)
+        if linear not in self.projected:
+            self.projected[linear] = forward(self._within(self.table, NEAR_POSITIONS))
+        return self._within(self.projected[linear], self.reach)[None]
 
 
 class Checker:
@@ -113,7 +148,7 @@ class Checker:
         self.is_multilingual = sum(not token[1:].isascii() for token in tokens) > len(tokens) / 4
         if self.model.config.model_type == "deberta-v2" and self.model.config.relative_attention:
             for layer in self.model.model.base_model.encoder.layer:
-                layer.attention.self.register_forward_pre_hook(_trim_positions, with_kwargs=True)
+                _Positions(layer.attention.self)
         # One pair a call, since in 16 bits the rest of a batch would move the score.
         self.chances = lru_cache(REMEMBERED)(self._chances)
         self.knows = lru_cache(REMEMBERED)(self._knows)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from kvmem.facts import saving
-from kvmem.facts.encoders import stable_name
+from kvmem.facts.encoders import is_on_disk, stable_name
 from kvmem.facts.memory import FactMemory
 from kvmem.facts.teaching import answer_tokens
 from kvmem.lm.models import SAMPLED, evaluating, same_weights, unwrapped, weight_sample
@@ -67,9 +67,13 @@ def load(
     memory = FactMemory(model, tokenizer, saved.layer, matcher)
     memory.identity, memory.signs, memory.encoder_sample = saved.identity, saved.signs, saved.encoder_sample
     memory.slots = memory.last_saved[path] = saved.slots
+    # Models that were in use and are still on disk are read when a prompt first needs them.
+    can_wait = saved.slots.keys is not None and not (encoder or checker) and saved.matcher.caution < 1
+    can_wait = can_wait and is_on_disk(matcher.encoder_name) and is_on_disk(matcher.checker_name)
     try:
         try:
-            memory.caution = matcher.caution  # loads the encoders, and makes any keys that are missing or not theirs
+            if not can_wait:
+                memory.caution = matcher.caution  # loads both models, and makes any keys that are missing or not theirs
         except OSError as error:
             if saved.slots.keys is not None or encoder or checker:
                 raise

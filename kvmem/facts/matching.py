@@ -15,7 +15,7 @@ from kvmem.facts.fact import Fact
 from kvmem.facts.prompts import Prompt
 from kvmem.facts.slots import Slot, Slots
 from kvmem.facts.surroundings import courtesies_apart, objection
-from kvmem.facts.text import digest, folded
+from kvmem.facts.text import digest, folded, words
 
 CAUTION = 0.4
 PLAUSIBLE = math.log(CAUTION / (1 - CAUTION))  # log odds from which a rival counts, whatever the user's caution
@@ -89,14 +89,14 @@ class Matcher:
         if not slots.slots or not prompt.last_turn:
             return Explanation("the prompt is empty" if slots.slots else "the memory is empty")
         encoder = self.encoder if self.caution < 1 and slots.keys is not None else None
-        checker = self.checker if encoder else None
         if encoder:
             prompt = courtesies_apart(prompt, encoder)
         for start, end in prompt.spans(TRAILING, longest=len(prompt.last_turn)):
             if found := _recognise(prompt.span(start, end), slots):
                 if found.slot is None:
                     return found
-                doubt = _set_apart(slots.slots[found.slot], prompt) or objection(prompt, start, end, encoder, checker)
+                doubt = _set_apart(slots.slots[found.slot], prompt)
+                doubt = doubt or objection(prompt, start, end, self if encoder else None)
                 return Explanation(doubt, prompt=found.prompt) if doubt else _noting_others(found, prompt, start, end)
         if not encoder or slots.keys is None:
             return Explanation("it is not a taught prompt, and rewordings are off")
@@ -107,7 +107,7 @@ class Matcher:
         cosine, nearest = float(cosines[reading, index]), slots.slots[index].prompt
         if cosine < NEAR:
             return Explanation("no taught prompt is near it", prompt=nearest, score=cosine, threshold=NEAR)
-        if doubt := objection(prompt, *spans[reading], encoder, checker):
+        if doubt := objection(prompt, *spans[reading], self):
             return Explanation(doubt, prompt=nearest)
         found = self._check(prompt, prompt.span(*spans[reading]), _shortlist(cosines[reading]), slots)
         return _noting_others(found, prompt, *spans[reading])
@@ -163,7 +163,8 @@ class Matcher:
                     slot, old = slots.slots[index], slots.slots[other]
                     shared = set(slot.folded.split()) & set(old.folded.split())
                     # Other neighbours are mostly one relation with two subjects, and the checker is slow.
-                    is_suspect = cosines[other] >= ALIKE or any(uses[word] <= RARE for word in shared)
+                    is_one_subject = any(uses[word] <= RARE for word in shared) and not _other_names(slot, old)
+                    is_suspect = cosines[other] >= ALIKE or is_one_subject
                     if is_suspect and order.get(other, -1) < order[index] and self._contradicts(slot, old):
                         yield slot, old
 
@@ -171,6 +172,17 @@ class Matcher:
         if old.answer == slot.answer or slot.folded in map(folded, old.exceptions):
             return False
         return not clash(old, slot.prompt, self.checker) and log_odds(old, slot.prompt, self.checker) > PLAUSIBLE
+
+
+def _other_names(one: Slot, other: Slot) -> bool:
+    """Whether each prompt has a name that the other lacks. Capitals throughout may abbreviate the other's name."""
+
+    def has_own(slot: Slot, rival: Slot) -> bool:
+        later = words(slot.prompt)[1:]
+        names = {word.casefold() for word in later if word.istitle() and len(word) > 1}
+        return any(map(str.islower, later)) and bool(names - set(rival.folded.split()))
+
+    return has_own(one, other) and has_own(other, one)
 
 
 def _shortlist(cosines: Tensor) -> list[int]:

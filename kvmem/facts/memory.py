@@ -92,6 +92,13 @@ class FactMemory:
         self.encoder_sample = matcher.encoder.sample
         return slots
 
+    def _searchable(self) -> Slots:
+        """The slots, with this encoder's keys. `load` leaves the encoder unread, and it may have changed since."""
+        has_keys = self.caution < 1 and self.slots.keys is not None
+        if has_keys and not same_weights(self.encoder_sample, self.matcher.encoder.sample):
+            self.slots = self._with_keys(self.slots, self.matcher)
+        return self.slots
+
     @contextmanager
     def disabled(self) -> Iterator[None]:
         """A context in which the model is bare."""
@@ -122,12 +129,12 @@ class FactMemory:
     def _recalled(self, ids: list[int]) -> Recalled:
         if self.caution == 1 or self.slots.keys is None:
             return Recalled()
-        return Recall(self.matcher, self.slots)(read_prompt(self.tokenizer, ids[-LOOKED_AT:]))
+        return Recall(self.matcher, self._searchable())(read_prompt(self.tokenizer, ids[-LOOKED_AT:]))
 
     def _reading_takes_over(self, ids: list[int]) -> bool:
         if self.caution == 1 or self.slots.keys is None:
             return False
-        return Recall(self.matcher, self.slots).takes_over(read_prompt(self.tokenizer, ids[-LOOKED_AT:]))
+        return Recall(self.matcher, self._searchable()).takes_over(read_prompt(self.tokenizer, ids[-LOOKED_AT:]))
 
     def recall(self, prompt: str | Chat) -> list[Fact]:
         """The facts that bear on a text or a chat, best first. For a taught or reworded question, that is its fact."""
@@ -144,7 +151,7 @@ class FactMemory:
     @contextmanager
     def scrambled(self, seed: int = 0) -> Iterator[None]:
         """A context in which every key has another slot's value, for `lesion`."""
-        before = self.slots
+        before = self._searchable()
         order = random.Random(seed).sample(before.slots, len(self))
         pairs = zip(order, order[-1:] + order[:-1], strict=True)
         self.slots = before.changing(
@@ -255,7 +262,7 @@ class FactMemory:
         """The answer that these tokens ask for or have begun; and if `anywhere`, each earlier one that they hold."""
         if self.is_reading and not anywhere and self._reading_takes_over(ids):
             return []
-        slots, answers = self.slots, list[Answer]()
+        slots, answers = self._searchable(), list[Answer]()
         for start in [*slots.answer_starts(ids, MAX_ANSWER_TOKENS, anywhere), len(ids)]:
             if answers and start < answers[-1].start + answers[-1].steps:
                 continue
@@ -290,9 +297,9 @@ class FactMemory:
 
     def reads(self, prompts: Iterable[str]) -> dict[str, torch.Tensor]:
         """These prompts' scores and the slots' values, as `diagnose` takes them."""
-        if self.slots.keys is None:
+        if (keys := self._searchable().keys) is None:
             raise ValueError("this memory has no keys: it is empty, or was taught with caution=1")
-        cosines = self.matcher.encoder.keys(list(prompts)) @ self.slots.keys.T
+        cosines = self.matcher.encoder.keys(list(prompts)) @ keys.T
         # The shortlist is taken outright; a softmax this sharp behaves alike.
         return {"scores": 20 * cosines, "values": torch.stack([slot.value[0] for slot in self.slots.slots])}
 

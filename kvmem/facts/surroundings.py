@@ -2,9 +2,13 @@
 
 import re
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from kvmem.facts.encoders import Checker, Encoder
+from kvmem.facts.encoders import Encoder
 from kvmem.facts.prompts import Prompt, Sentence
+
+if TYPE_CHECKING:
+    from kvmem.facts.matching import Matcher
 
 DOUBT = 0.55  # probability from which a sentence counts as changing the question
 FAR_DOUBT = 0.75  # the same further back, so that a long preamble is not bound to have one
@@ -28,7 +32,7 @@ def courtesies_apart(prompt: Prompt, encoder: Encoder) -> Prompt:
     return replace(prompt, last_turn=[Sentence(part, old.line) for old in prompt.last_turn for part in split(old.text)])
 
 
-def objection(prompt: Prompt, start: int, end: int, encoder: Encoder | None, checker: Checker | None) -> str:
+def objection(prompt: Prompt, start: int, end: int, matcher: Matcher | None) -> str:
     """What may change the question that these sentences ask; or nothing. Without the models, any other text may."""
     before = prompt.before(start)[::-1]
     after = [sentence.text for sentence in prompt.last_turn[end:]]
@@ -41,10 +45,11 @@ def objection(prompt: Prompt, start: int, end: int, encoder: Encoder | None, che
         for sentence in sentences:
             if not re.search(r"\w", sentence):
                 continue
-            if encoder is None or checker is None:
+            if matcher is None:
                 return f"{sentence!r} cannot be judged while rewordings are off"
-            if not checker.can_read(sentence):
+            if not matcher.checker.can_read(sentence):
                 return f"{sentence!r} is in a language that cannot be judged"
+            encoder = matcher.encoder
             chances = encoder.kinds(sentence)
             doubt = sum(chances[kind] for kind in changing)
             if sentence in before[:CLOSE] and encoder.key(sentence) @ encoder.key(prompt.span(start, end)) > RELATED:

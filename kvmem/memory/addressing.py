@@ -5,6 +5,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 
+def check_tensor(name: str, given: object) -> None:
+    if not isinstance(given, Tensor):
+        raise TypeError(f"{name} must be a torch tensor, not {type(given).__name__}; torch.as_tensor makes one")
+
+
 def dot_scores(queries: Tensor, keys: Tensor) -> Tensor:
     """q·k / √d for queries [..., n, d] and keys [..., slots, d]."""
     return queries @ keys.mT * queries.shape[-1] ** -0.5

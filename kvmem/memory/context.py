@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from kvmem.memory.addressing import Probe, SlotMemory, cosine_scores, unit
+from kvmem.memory.addressing import Probe, SlotMemory, check_tensor, cosine_scores, unit
 from kvmem.memory.writing import blend, place
 
 INIT_STD = 0.01  # as specified
@@ -166,6 +166,7 @@ class ContextMemory(SlotMemory):
 
     def read(self, state: Tensor) -> Tensor:
         """[..., latent_dim] for states [..., latent_dim] or cues [..., cue_dim]. Reading changes nothing."""
+        check_tensor("state", state)
         asked = state.unsqueeze(-2) if state.ndim < self.memory.ndim else state
         weights = self.attend(*self.address(asked), mask=self._nearby(asked) if self._centres_itself else None)
         mixed = weights @ self.memory.clone()
@@ -176,6 +177,7 @@ class ContextMemory(SlotMemory):
         return self.on_read(read.view(*state.shape[:-1], self.latent_dim))
 
     def _checked(self, state: Tensor) -> Tensor:
+        check_tensor("state", state)
         state = state.to(self.centre.dtype)
         if state.shape[-1:] != (self.latent_dim,):
             raise ValueError(f"state must be [..., {self.latent_dim}], not {list(state.shape)}")

@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from kvmem.memory.addressing import Probe, SlotMemory, unit
+from kvmem.memory.addressing import Probe, SlotMemory, check_tensor, unit
 from kvmem.memory.writing import blend, place
 
 FREQUENCIES = 16  # of the clock
@@ -139,7 +139,7 @@ class LearntMemory(SlotMemory):
         coming = self._clock(state.time[:, None] + torch.arange(size + 1, device=key.device))
         sought = self._turned(turn[:, None], coming[:, 1:])
         # Steps still to come compete too, or a query for one of them would mark whichever slot happens to be closest.
-        picks = (sought @ torch.cat([state.clocks, coming], 1).mT).abs().softmax(-1)
+        picks = (sought @ torch.cat([state.clocks, coming], 1).mT).abs_().softmax(-1)
         needed = picks[..., :size].amax(1)
         staleness = (state.time[:, None] - state.written) / self.patience - NEEDED * needed
         keys = state.slots[..., : self.widths[0]]
@@ -181,6 +181,7 @@ class LearntMemory(SlotMemory):
         return self.output(torch.cat([self.on_read(reads) * self.read_gate(inputs).sigmoid(), own], -1))
 
     def _begin(self, inputs: Tensor, state: SlotState | None, axes: list[str]) -> SlotState:
+        check_tensor("inputs", inputs)
         if inputs.ndim != len(axes) + 1 or inputs.shape[-1] != self.input_dim or not inputs.numel():
             raise ValueError(f"inputs must be [{', '.join(axes)}, {self.input_dim}], not {list(inputs.shape)}")
         if not inputs.isfinite().all():  # side by side, one such step would spoil the steps before it too

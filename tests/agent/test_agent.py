@@ -59,7 +59,7 @@ def test_the_predictors_learning_reaches_the_memory_only_when_untied(tied):
     agent = build_agent(worlds[0], 0, design=design, sd016_writepath_mode="both", **SMALL)
     learning = Trainer(agent, partial(comparison.loss, p0_episodes=1), 0)
     frozen = copy.deepcopy(learning)
-    frozen.agent.predictor.requires_grad_(False)
+    frozen.agent.predictor.forward = lambda window, read: window[:, 1:]
     results = []
     for trainer in (learning, frozen):
         trainer.agent.run_sws_schema_pass()

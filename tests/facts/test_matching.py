@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
 import kvmem
-from kvmem.facts.encoders import Checker, _trim_positions
+from kvmem.facts.encoders import Checker, _Positions
 from kvmem.facts.matching import Matcher
 from kvmem.facts.prompts import read_prompt
 from kvmem.facts.text import digest, folded
@@ -167,14 +167,17 @@ def test_a_chat_can_be_explained_and_set_apart(memory):
     assert memory.explain(messages).slot is None and memory.explain(DOSE).slot == 0
 
 
-def test_trimming_positions_leaves_the_checkers_logits_alone():
+@pytest.mark.parametrize("shared", [True, False])
+@pytest.mark.parametrize("buckets", [16, 256])
+def test_trimming_positions_leaves_the_checkers_logits_alone(shared, buckets):
     sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "initializer_range": 0.5}
-    relative = {"relative_attention": True, "position_buckets": 16, "pos_att_type": ["p2c", "c2p"]}
+    relative = {"relative_attention": True, "position_buckets": buckets, "pos_att_type": ["p2c", "c2p"]}
+    relative["share_att_key"] = shared
     config = AutoConfig.for_model("deberta-v2", **sizes, **relative, vocab_size=50, pooler_hidden_size=32)
-    model, inputs = AutoModelForSequenceClassification.from_config(config).eval(), torch.randint(1, 50, (1, 40))
-    plain = [model(inputs[:, :length]).logits for length in (5, 12, 40)]
-    model.deberta.encoder.layer[0].attention.self.register_forward_pre_hook(_trim_positions, with_kwargs=True)
-    torch.testing.assert_close([model(inputs[:, :length]).logits for length in (5, 12, 40)], plain)
+    model, inputs = AutoModelForSequenceClassification.from_config(config).eval(), torch.randint(1, 50, (1, 90))
+    plain = [model(inputs[:, :length]).logits for length in (5, 12, 40, 90, 5)]
+    _Positions(model.deberta.encoder.layer[0].attention.self)
+    torch.testing.assert_close([model(inputs[:, :length]).logits for length in (5, 12, 40, 90, 5)], plain)
 
 
 def test_a_checker_that_knows_no_entailment_is_refused():
