@@ -176,14 +176,20 @@ show(pd.DataFrame({"asked": wrapped, "explain": [str(demo.explain(prompt)) for p
 # %% [markdown]
 # ## The value recites
 #
-# When a slot fires, its value $v$ is added to the state $h_t$ of one high layer, at each position $t$ of the answer.
+# When a slot fires, its value $v$ is added to the state $h_t$ of the last layer, at each position $t$ of the answer.
 # A fixed pattern of signs $r_t$ lets one vector mean something else at each of 8 positions; a longer answer has more
 # vectors. The scale is the state's own, so the value works after any wording:
 #
 # $$h_t \leftarrow h_t + \operatorname{rms}(h_t)\; r_t \odot v$$
 #
-# Teaching finds $v$ by gradient descent on the answer's loss, through the frozen layers above, with its length held at
-# $\operatorname{rms}(v) = 3$:
+# Teaching starts from a guess that needs no pass through the model. Let $w_t$ be the head's row for the answer's token
+# $a_t$, centred and with the last norm's gain in it, and $C$ the covariance of all rows. The vector that raises each
+# token's logit at its own position, and moves the other logits least, is
+#
+# $$v \propto \Big(C \odot \sum_t r_t r_t^\top\Big)^{-1} \sum_t r_t \odot w_t$$
+#
+# where each $w_t$ is scaled so that the tokens get equal logits. One pass then measures the answer's loss. Where that
+# is over 0.01 nats, gradient descent goes on from the guess, with the length held at $\operatorname{rms}(v) = 5$:
 #
 # $$v = \operatorname{argmin}_v\; -\sum_t \log P(a_t \mid p,\, a_{1 \ldots t-1};\, v)$$
 #

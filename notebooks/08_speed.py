@@ -6,7 +6,7 @@
 
 # %% tags=["study"]
 STUDY = "speed"
-ARMS = {"tick": {}, "watch": {}, "epoch": {}, "teach": {}, "lora": {}, "large_memory": {}, "sweep": {}, "command": {}}
+ARMS = ["tick", "watch", "write", "learnt", "epoch", "teach", "lora", "large_memory", "load", "sweep", "command"]
 SEEDS = [0]
 JOBS = 1  # so that arms do not disturb each other's timings
 HEADLINE = ["targets_met", "targets"]
@@ -24,6 +24,8 @@ most_facts = 1000  # the larger size of arm teach
 threads = 1
 
 # %%
+import json
+import os
 import random
 import subprocess
 import sys
@@ -32,6 +34,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import jupytext
 import pandas as pd
@@ -39,9 +42,11 @@ import torch
 from torch.nn import functional as F
 
 import kvmem
+from kvmem.agent.learning import Schedule, train
 from kvmem.agent.networks import Predictor
 from kvmem.agent.testbed import Trainer, build_agent
 from kvmem.agent.worlds import make_worlds
+from kvmem.data import shipped
 from kvmem.facts.matching import Matcher
 from kvmem.facts.slots import Slots
 from kvmem.lm.hardware import load_model
@@ -49,6 +54,7 @@ from kvmem.lm.lora import train_lora
 from kvmem.lm.scoring import ask, forward_pass, left_padded
 from kvmem.lm.splicing import choose_layer
 from kvmem.lm.training import encode
+from kvmem.memory.addressing import cosine_scores
 from kvmem.studies.borrowing import definitions
 from kvmem.studies.run import say, show
 from kvmem.studies.timing import Cost, measured
@@ -89,12 +95,14 @@ QUESTIONS = [
 ]
 
 
-def lesson(count):
-    if facts:
-        return kvmem.read_facts(facts)[:count]
+def invented(count):
     rng, syllables = random.Random(seed), ["ka", "lo", "mi", "ran", "tel", "vos", "un", "dre", "pa", "shi", "or", "bek"]
     names = ["".join(rng.choices(syllables, k=3)).title() for _ in range(2 * count)]
     return [kvmem.Fact(rng.choice(QUESTIONS).format(f"{names[-1 - i]} {i}"), names[i]) for i in range(count)]
+
+
+def lesson(count):
+    return kvmem.read_facts(facts)[:count] if facts else invented(count)
 
 
 # %% [markdown]
@@ -150,6 +158,48 @@ def time_watch():
 
 
 # %% [markdown]
+# `write`: distinct states into as many slots, against release 0.2.0's way, which projected and searched every slot for
+# each state. `learnt`: notebook 09's whole loop, acting and training, with slots against a GRU of 128 units.
+
+
+# %%
+@torch.no_grad()
+def write_by_searching(memory, states):
+    slots, mass = memory.memory.data, memory.mass[0]
+    for state in states:
+        mass *= memory.design.fade
+        payload, free = memory.query_proj(state), mass < 0.1
+        best, nearest = cosine_scores(payload[None], memory.key_proj(slots))[0].masked_fill(free, -2).max(-1)
+        is_novel = (best < memory.design.novelty) & free.any()
+        slot = torch.where(is_novel, mass.argmin(), nearest)
+        mass[slot] = mass[slot] * ~is_novel + 1
+        slots[slot] = slots[slot].lerp(payload, 1 / mass[slot])
+
+
+def time_write():
+    for width in run.size([64, 768], [8]):
+        for count in run.size([160, 1600], [4]):
+            memory, states = kvmem.ContextMemory(width, num_slots=count), torch.randn(count, width)
+
+            def afresh(write, memory=memory, states=states):
+                memory.clear()
+                write(memory, states)
+
+            jobs = partial(afresh, kvmem.ContextMemory.write), partial(afresh, write_by_searching)
+            note(f"writing states {width} wide", f"{count:,} states", *alternating(*jobs, 2), 1 / 10)
+
+
+def time_learnt():
+    tasks = definitions("memory-tasks")
+    for slots in run.size([16, 64, 160], [4]):
+        built = [tasks.build(arm, "kvmem/CuedRandom-v0", seed, slots, run.size(64, 2)) for arm in ("slots", "gru")]
+        jobs = [partial(train, *each, tasks.ppo_loss, Schedule(run.size(24_000, 1))) for each in built]
+        note("learnt slots ÷ a GRU", f"{slots} slots", *alternating(*jobs, run.size(3, 1)), 1 / 1.5)
+        acting = alternating(*(partial(lives.play, policy) for policy, lives in built), run.size(4, 1))
+        say(f"With {slots} slots, acting alone takes {acting[0].seconds / acting[1].seconds:.1f} times the GRU's time.")
+
+
+# %% [markdown]
 # ## Training a memory in a language model
 #
 # `epoch`: against the specification's way, which is the whole model with checkpointing, in float32, on padded batches
@@ -182,16 +232,16 @@ def time_epoch():
                 optimiser.step()
 
         costs = alternating(epoch, as_specified, rounds=2 if count < 100 else 1)
-        most = 1 / 4 if llm.dtype == torch.float32 else 1 / 8
+        most = 1 / 6 if llm.dtype == torch.float32 else 1 / 12
         note(f"anti-collapse epoch, {llm.dtype}", f"{count} prompts", *costs, most)
 
 
 # %% [markdown]
 # ## Teaching
 #
-# `teach`: attaching and teaching, its check by generation included, against one forward pass over the prompts; and a
-# fact should cost no more in the larger lesson. `--set most_facts=10000` takes up to an hour. `lora`: against peft's
-# LoRA, trained until it has the same recall. Like the model, the two encoders are loaded beforehand.
+# `teach`: attaching and teaching, with keys and the search for conflicts, against one forward pass over the prompts;
+# once with the check by generation and once without. A fact should cost no more in the larger lesson. `lora`: against
+# peft's LoRA, trained until it has the same recall. Like the model, the two encoders are loaded beforehand.
 
 
 # %%
@@ -204,13 +254,23 @@ def teach(llm, tokenizer, taught):
 
 def time_teach():
     llm, tokenizer = load_model(model, dtype)
-    each = {}
+    each, checks = {}, []
     Matcher().prepare()
+
+    def timed_check(*args):
+        with measured() as cost:
+            checks.append(cost)
+            return ask(*args)
+
     for taught in map(lesson, run.size([most_facts // 10, most_facts], [2])):
-        prompts = [fact.prompt for fact in taught]
+        prompts, size = [fact.prompt for fact in taught], f"{len(taught):,} facts"
         jobs = partial(teach, llm, tokenizer, taught), partial(forward_pass, llm, tokenizer, prompts)
-        ours, yardstick = alternating(*jobs, rounds=1)
-        note("teaching ÷ a forward pass", f"{len(taught):,} facts", ours, yardstick, 10)
+        with patch("kvmem.facts.memory.ask", timed_check):
+            ours, yardstick = alternating(*jobs, rounds=1)
+        note("teaching ÷ a forward pass", size, ours, yardstick, 2.5)
+        note(
+            "the same without the check", size, replace(ours, seconds=ours.seconds - checks[-1].seconds), yardstick, 1.5
+        )
         each[len(taught)] = replace(ours, seconds=ours.seconds / len(taught))
     note("teaching, a fact", f"{max(each):,} ÷ {min(each):,} facts", each[max(each)], each[min(each)], 1)
 
@@ -225,15 +285,16 @@ def time_lora():
             adapted, epochs = train_lora(llm, tokenizer, taught, 0.002, min(recall, 0.99), run.size(40, 1))
         right = ask(adapted, tokenizer, *zip(*taught, strict=True))[1]
         say(f"{len(taught)} facts: recall {recall:.3f}; LoRA's is {sum(right) / len(right):.3f} in {epochs} epochs.")
-        note("teaching ÷ LoRA", f"{len(taught)} facts", ours, theirs, 1 / 5)
+        note("teaching ÷ LoRA", f"{len(taught)} facts", ours, theirs, 1 / 15)
 
 
 # %% [markdown]
 # ## A large memory
 #
-# `large_memory`: 16 facts are taught, and the memory is filled up with copies of their values under other subjects,
-# which cost the same to look up. Generation is 16 tokens for a taught, a reworded and an unrelated prompt, against
-# the model with its memory removed. Adding or forgetting one fact is held against two seconds.
+# `large_memory`: 16 facts are taught, and the memory is filled up with copies of their values under other prompts. The
+# first 10,000 have real keys, and the rest random ones, which cost as much to search but are never near a prompt.
+# Generation is 32 tokens for each of four taught and four reworded prompts, and eight everyday questions, against the
+# model without a memory. Adding or forgetting one fact is held against two seconds.
 
 
 # %%
@@ -245,40 +306,81 @@ def forget_judgements():
     matcher.checker.chances.cache_clear()
 
 
-def generate_afresh(llm, **inputs):
+def generate_afresh(llm, tokenizer, prompts):
     forget_judgements()
-    llm.generate(**inputs)
+    for prompt in prompts:
+        inputs, tokens = left_padded(tokenizer([prompt]).input_ids, llm.device), run.size(32, 2)
+        llm.generate(**inputs, max_new_tokens=tokens, min_new_tokens=tokens, do_sample=False, pad_token_id=0)
+
+
+def fill(memory, real, count, encoded):
+    prompts = [fact.prompt for fact in lesson(count)[len(real) + 1 :]]
+    prompts += [fact.prompt for fact in invented(count)[::-1]][: count - 1 - len(real) - len(prompts)]
+    keys = F.normalize(torch.randn(len(prompts), len(real[0].key)))
+    keys[:encoded] = torch.stack(memory.matcher.encoder.remember(prompts[:encoded]))
+    copies = [replace(real[i % len(real)], prompt=prompt, key=keys[i]) for i, prompt in enumerate(prompts)]
+    memory.slots = Slots(real + copies)
 
 
 def time_large_memory():
-    (llm, tokenizer), taught = load_model(model, dtype), lesson(run.size(17, 3))
+    (llm, tokenizer), (added, *taught) = load_model(model, dtype), lesson(run.size(17, 3))
+    bare = load_model(model, dtype)[0]
+    bare.load_state_dict(llm.state_dict(), assign=True)  # the very same weights, so that only the memory differs
     memory = kvmem.attach(llm, tokenizer)
-    memory.teach(taught[1:])
+    memory.teach(taught)
     real = memory.slots.slots
-    asked = taught[1].prompt
-    prompts = {
-        "taught": asked,
-        "reworded": f"Do you know {asked[0].lower()}{asked[1:]}",
-        "unrelated": "Why is it dark?",
+    kinds = {
+        "taught": ([fact.prompt for fact in taught[:4]], 1.05),
+        "reworded": ([fact.paraphrase or f"Do you know {fact.prompt}" for fact in taught[:4]], 1.10),
+        "unrelated": (shipped("questions.txt").read_text("utf-8").splitlines()[:: run.size(50, 400)], 1.05),
     }
-    for count in run.size([1000, 10_000], [100]):
-        fillers = [QUESTIONS[i % len(QUESTIONS)].format(f"Item {i}") for i in range(count - len(real))]
-        keys = memory.matcher.encoder.keys(fillers)
-        copies = [replace(real[i % len(real)], prompt=fillers[i], key=keys[i]) for i in range(len(fillers))]
-        memory.slots = Slots(real + copies)
+    for count in run.size([10_000, 100_000], [20]):
+        fill(memory, real, count, encoded=10_000)
+        memory.explain(added.prompt)  # makes the indices
         with measured() as adding:
-            memory.teach(taught[:1])
+            memory.teach([added])
         with measured() as forgetting:
-            memory.forget(taught[0].prompt)
+            memory.forget(added.prompt)
         note("adding one fact", f"{count:,} facts", adding, Cost(2), 1)
         note("forgetting one fact", f"{count:,} facts", forgetting, Cost(2), 1)
-        bare = load_model(model, dtype)[0]
-        bare.load_state_dict(llm.state_dict(), assign=True)  # the very same weights, so that only the memory differs
-        for kind, prompt in prompts.items():
-            inputs = left_padded(tokenizer([prompt]).input_ids, llm.device)
-            options = {"max_new_tokens": 16, "min_new_tokens": 16, "do_sample": False, "pad_token_id": 0}
-            jobs = [partial(generate_afresh, each, **inputs, **options) for each in (llm, bare)]
-            note(f"generation, {kind} prompt", f"{count:,} facts", *alternating(*jobs, run.size(6, 1)), 1.05)
+        for kind, (prompts, most) in kinds.items():
+            jobs = [partial(generate_afresh, each, tokenizer, prompts) for each in (llm, bare)]
+            note(f"generation, {kind} prompts", f"{count:,} facts", *alternating(*jobs, run.size(3, 1)), most)
+
+
+# %% [markdown]
+# `load`: in a new process and without the network, loading a saved memory against loading its model. The encoder and
+# the checker are read when a prompt first needs them, so we also give the time of the first answer to a rewording.
+
+# %%
+LOADING = """import json, sys, torch, kvmem
+from kvmem.lm.hardware import load_model
+from kvmem.studies.timing import measured
+torch.set_num_threads(1)
+name, dtype, folder, prompt = sys.argv[1:]
+with measured() as loading_model:
+    llm, tokenizer = load_model(name, dtype)
+with measured() as loading_memory:
+    memory = kvmem.load(folder, llm, tokenizer)
+with measured() as first:
+    memory.explain(prompt)
+print(json.dumps([vars(cost) for cost in (loading_memory, loading_model, first)]))
+"""
+
+
+def time_load():
+    memory, taught = kvmem.attach(*load_model(model, dtype)), lesson(run.size(16, 2))
+    memory.teach(taught)
+    real, offline = memory.slots.slots, os.environ | {"HF_HUB_OFFLINE": "1"}
+    for count in run.size([1000, 10_000], [20]):
+        fill(memory, real, count, encoded=1)
+        with tempfile.TemporaryDirectory() as folder:
+            memory.save(folder)
+            words = [sys.executable, "-c", LOADING, model, dtype, folder, f"Do you know {taught[0].prompt}"]
+            printed = subprocess.run(words, env=offline, capture_output=True, check=True).stdout
+        ours, baseline, first = (Cost(**cost) for cost in json.loads(printed))
+        note("loading ÷ loading the model", f"{count:,} facts", ours, baseline, 1)
+        say(f"With {count:,} facts, the first rewording then takes {first.seconds:.1f} s.")
 
 
 # %% [markdown]

@@ -146,6 +146,21 @@ def test_a_reworded_update_is_reported_and_the_old_answer_stops_spreading(memory
     assert not memory.slots.slots[0].disputed_by and not memory.teach([new]).conflicts
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "is_checked"),
+    [
+        ("What disease did Harry Jones have?", "What disease did Donna Reed have?", False),
+        ("Who is the CEO of Halvex?", "Halvex has which Chief Executive in charge now?", True),
+        ("What Is The Dose Of Orbexil?", "How Much Orbexil Do I Take Each Time?", True),
+    ],
+)
+def test_teaching_spares_the_checker_prompts_about_other_names(tiny, tokenizer, monkeypatch, old, new, is_checked):
+    checked = []
+    monkeypatch.setattr(Matcher, "_contradicts", lambda _, *pair: checked.append(pair))
+    kvmem.attach(tiny[0](), tokenizer).teach({old: "one", new: "two"})
+    assert bool(checked) == is_checked
+
+
 def test_a_question_can_be_set_apart_for_good(memory):
     prompt, other = "How do I delete a Lumora workspace?", "How do I remove a Lumora workspace?"
     alike, kept = "How can I remove a Lumora workspace?", "How can I delete a workspace in Lumora?"

@@ -1,15 +1,17 @@
 import json
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import cache
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
 import kvmem
-from kvmem.facts import saving
+from kvmem.facts import matching, saving
 from kvmem.facts.encoders import Encoder
 from kvmem.facts.matching import Matcher
 from kvmem.facts.slots import Slots
@@ -100,6 +102,37 @@ def test_another_encoder_makes_its_own_keys(saved, tiny, tokenizer, tmp_path):
     loaded = kvmem.load(saved[1], tiny[0](), tokenizer, encoder=tmp_path / "encoder")
     assert not torch.allclose(loaded.slots.keys, saved[0].slots.keys, atol=1e-2)
     torch.testing.assert_close(loaded.slots.keys[0], loaded.matcher.encoder.key("Who maintains Quillon?"))
+
+
+def test_loading_leaves_each_matching_model_until_a_prompt_needs_it(saved, tiny, tokenizer, monkeypatch):
+    read = set()
+    for name in ("encoder_named", "checker_named"):
+        own = getattr(matching, name)
+        monkeypatch.setattr(matching, name, lambda model, name=name, own=own: read.add(name) or own(model))
+    loaded = kvmem.load(saved[1], tiny[0](), tokenizer)
+    assert not read
+    assert loaded.explain("How do I boil an egg?").slot is None and read == {"encoder_named"}
+    assert loaded.explain("Who is Quillon's maintainer?").slot == 0 and "checker_named" in read
+
+
+def test_an_encoder_that_changed_or_went_missing_since_the_save_is_noticed(tiny, tokenizer, tmp_path):
+    encoder, folder = Encoder(Matcher().encoder_name).model, tmp_path / "encoder"
+    encoder.save(str(folder), create_model_card=False)
+    memory = kvmem.attach(tiny[0](), tokenizer, encoder=folder)
+    memory.teach(FACTS)
+    memory.save(tmp_path / "memory")
+    for parameter in encoder.parameters():
+        parameter.data += 0.02 * torch.randn_like(parameter)
+    encoder.save(str(folder), create_model_card=False)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(matching, "encoder_named", cache(Encoder))  # as in a new process
+        loaded = kvmem.load(tmp_path / "memory", tiny[0](), tokenizer)
+        loaded.explain("Who looks after Quillon?")
+        assert not torch.allclose(loaded.slots.keys, memory.slots.keys, atol=1e-2)
+        shutil.rmtree(folder)
+        matching.encoder_named.cache_clear()
+        with pytest.raises(OSError, match="could not be loaded"):
+            kvmem.load(tmp_path / "memory", tiny[0](), tokenizer)
 
 
 def test_copies_that_save_to_one_folder_keep_each_others_changes(saved, tiny, tokenizer):

@@ -1,0 +1,26 @@
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import kvmem
+from kvmem.facts import values
+
+FACTS = {"Who maintains Quillon?": "Ines", "Where is Tarn?": "north", "What is the gate code?": "17"}
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2"])
+def test_the_guess_alone_teaches_short_answers_whatever_the_last_norms_gain(tiny, tokenizer, monkeypatch, family):
+    model = tiny[0](family)
+    norm = [part for part in model.base_model.children() if "Norm" in type(part).__name__][-1]
+    norm.weight.data *= torch.randn(128).sign()
+    norm.weight.data -= 2 * (family == "gemma2") * (torch.rand(128) < 0.5)  # its gain is 1 + the weight
+    monkeypatch.setattr(values, "MAX_STEPS", 1)
+    assert not kvmem.attach(model, tokenizer, caution=1).teach(FACTS).failed
+
+
+def test_a_model_that_projects_its_states_before_the_head_is_taught_by_descent(tokenizer):
+    sizes = {"hidden_size": 128, "word_embed_proj_dim": 64, "ffn_dim": 64, "num_attention_heads": 4, "vocab_size": 900}
+    config = AutoConfig.for_model("opt", **sizes, num_hidden_layers=2, eos_token_id=0, tie_word_embeddings=False)
+    model = AutoModelForCausalLM.from_config(config).eval()
+    model.get_output_embeddings().weight.data *= 200
+    assert not kvmem.attach(model, tokenizer, caution=1).teach(FACTS).failed
