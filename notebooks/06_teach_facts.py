@@ -110,8 +110,8 @@ show(pd.DataFrame({"asked": QUESTIONS, "said": generate(demo.model, demo.tokeniz
 #
 # $$k_i = E(p_i), \qquad c_i = k_i \cdot E(q)$$
 #
-# The few slots with the highest cosine $c_i$, if it passes a low bar, go on a shortlist. Below, rewordings are blue and
-# near misses red.
+# The few slots with the highest cosine $c_i$, if it passes a low bar, go on a shortlist. The bar is higher for a
+# question that lacks one of the prompt's names. Below, rewordings are blue and near misses red.
 
 # %%
 cosines = [float(slot.key @ demo.matcher.encoder.key(question)) for question in QUESTIONS]

@@ -6,7 +6,7 @@ from collections import Counter
 
 from kvmem.facts.encoders import Checker
 from kvmem.facts.slots import Slot
-from kvmem.facts.text import YES_OR_NO, folded, one_slip_apart
+from kvmem.facts.text import YES_OR_NO, folded, one_slip_apart, words
 
 # In log odds:
 VETO = -4.0  # below this in either direction, the other direction does not count
@@ -18,24 +18,31 @@ FOREIGN = 0.5  # the share of unknown words from which a text, too short to name
 ANSWER_LETTERS = 150  # shown to the checker; more would drown the question
 
 
+def _is_in(word: str, text: str) -> bool:
+    """Both are folded. Slips do not count, nor spaces, so that "wifi" is in "wi fi"."""
+    return word in text.replace(" ", "") or any(one_slip_apart(word, each) for each in text.split())
+
+
+def lost_name(slot: Slot, question: str) -> str:
+    """A capitalised word of the taught prompt that the question lacks. One all in capitals may have been spelt out."""
+    later, asked = words(slot.prompt)[1:], folded(question)
+    names = [word for word in later if word.istitle() and len(word) > 1] if any(map(str.islower, later)) else []
+    return next((name for name in names if not _is_in(name.casefold(), asked)), "")
+
+
 def _strange_word(own: str, other: str, checker: Checker) -> str:
     """A number, or a word that the checker does not know, which one folded text has and the other lacks."""
-    numbers, words = re.findall(r"\d+", other), other.split()
-    joined = "".join(words)  # so that "wifi" is in "wi fi"
+    numbers = re.findall(r"\d+", other)
     for word in re.findall(r"\w+", own):
-        if word.isdigit():
-            is_strange = word not in numbers
-        else:
-            is_there = word in joined or any(one_slip_apart(word, each) for each in words)
-            is_strange = not is_there and not checker.knows(word)
+        is_strange = word not in numbers if word.isdigit() else not _is_in(word, other) and not checker.knows(word)
         if is_strange:
             return word
     return ""
 
 
 def _unknown_share(text: str, checker: Checker) -> float:
-    words = [word.strip(string.punctuation) for word in text.casefold().split()]
-    return sum(not checker.knows(word) for word in words if word) / max(len(words), 1)
+    bare = [word.strip(string.punctuation) for word in text.casefold().split()]
+    return sum(not checker.knows(word) for word in bare if word) / max(len(bare), 1)
 
 
 def clash(slot: Slot, question: str, checker: Checker) -> str:

@@ -9,17 +9,18 @@ import torch
 from scipy.special import expit
 from torch import Tensor
 
-from kvmem.facts.checking import clash, log_odds
+from kvmem.facts.checking import clash, log_odds, lost_name
 from kvmem.facts.encoders import CHECKER, ENCODER, Checker, Encoder, checker_named, encoder_named
 from kvmem.facts.fact import Fact
 from kvmem.facts.prompts import Prompt
 from kvmem.facts.slots import Slot, Slots
 from kvmem.facts.surroundings import courtesies_apart, objection
-from kvmem.facts.text import digest, folded, words
+from kvmem.facts.text import digest, folded
 
 CAUTION = 0.4
 PLAUSIBLE = math.log(CAUTION / (1 - CAUTION))  # log odds from which a rival counts, whatever the user's caution
 NEAR = 0.5  # the least cosine of a candidate
+NEAR_WITHOUT_A_NAME = 0.7  # the same, if the question lacks one of its names; a large memory has many such
 SHORTLIST = 4  # the most candidates
 BEHIND = 0.1  # by how much a candidate's cosine may trail the best
 CLEAR_LEAD = 2.0  # log odds by which the best slot must beat one with another answer
@@ -116,7 +117,7 @@ class Matcher:
         odds, refusals = {}, {}
         for index in candidates:
             slot = slots.slots[index]
-            doubt = _set_apart(slot, prompt) or self._like_exception(slot, question)
+            doubt = _set_apart(slot, prompt) or self._like_exception(slot, question) or self._astray(slot, question)
             if doubt := doubt or clash(slot, question, self.checker):
                 refusals[index] = Explanation(doubt, prompt=slot.prompt)
             else:
@@ -143,6 +144,11 @@ class Matcher:
                 return outcome(f"{later.prompt!r} was taught later with another answer", 0, second)
         return replace(outcome("it rewords the taught prompt", self.caution, second), slot=index, answer=slot.answer)
 
+    def _astray(self, slot: Slot, question: str) -> str:
+        if (name := lost_name(slot, question)) and self.encoder.key(question) @ slot.key < NEAR_WITHOUT_A_NAME:
+            return f"it lacks {name!r}, and is not very near"
+        return ""
+
     def _like_exception(self, slot: Slot, question: str) -> str:
         key = self.encoder.key(question)
         for exception in slot.exceptions:
@@ -163,7 +169,8 @@ class Matcher:
                     slot, old = slots.slots[index], slots.slots[other]
                     shared = set(slot.folded.split()) & set(old.folded.split())
                     # Other neighbours are mostly one relation with two subjects, and the checker is slow.
-                    is_one_subject = any(uses[word] <= RARE for word in shared) and not _other_names(slot, old)
+                    has_other_names = lost_name(slot, old.prompt) and lost_name(old, slot.prompt)
+                    is_one_subject = any(uses[word] <= RARE for word in shared) and not has_other_names
                     is_suspect = cosines[other] >= ALIKE or is_one_subject
                     if is_suspect and order.get(other, -1) < order[index] and self._contradicts(slot, old):
                         yield slot, old
@@ -172,17 +179,6 @@ class Matcher:
         if old.answer == slot.answer or slot.folded in map(folded, old.exceptions):
             return False
         return not clash(old, slot.prompt, self.checker) and log_odds(old, slot.prompt, self.checker) > PLAUSIBLE
-
-
-def _other_names(one: Slot, other: Slot) -> bool:
-    """Whether each prompt has a name that the other lacks. Capitals throughout may abbreviate the other's name."""
-
-    def has_own(slot: Slot, rival: Slot) -> bool:
-        later = words(slot.prompt)[1:]
-        names = {word.casefold() for word in later if word.istitle() and len(word) > 1}
-        return any(map(str.islower, later)) and bool(names - set(rival.folded.split()))
-
-    return has_own(one, other) and has_own(other, one)
 
 
 def _shortlist(cosines: Tensor) -> list[int]:

@@ -146,6 +146,14 @@ def test_a_reworded_update_is_reported_and_the_old_answer_stops_spreading(memory
     assert not memory.slots.slots[0].disputed_by and not memory.teach([new]).conflicts
 
 
+def test_a_loose_neighbour_without_the_taught_name_never_reaches_the_checker(tiny, tokenizer, monkeypatch):
+    memory = kvmem.attach(tiny[0](), tokenizer)
+    memory.teach({"What is the date of death for Joan Standing?": "1979", "How big is the United Kingdom?": "Very"})
+    assert memory.explain("How big is the UK?").slot == 1
+    monkeypatch.setattr(Matcher, "checker", None)
+    assert "lacks 'Joan'" in memory.explain("When did Queen Victoria die?").reason
+
+
 @pytest.mark.parametrize(
     ("old", "new", "is_checked"),
     [
