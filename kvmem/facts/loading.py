@@ -54,6 +54,10 @@ def load(
     """Attach a saved memory to the model that it was taught on. `attach`'s last arguments override the saved ones."""
     check_free(model)
     path = saving.home(folder)
+    if path.is_file():
+        raise ValueError(
+            f"{path} is a file; give the folder that `save` wrote, or use load_spliced for a trained memory"
+        )
     saved = saving.read(path)
     is_altered = _is_altered(saved, unwrapped(model), path)
     if any(tuple(answer_tokens(tokenizer, slot.answer)) != slot.tokens[:-1] for slot in saved.slots.slots[:100]):

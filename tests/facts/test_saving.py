@@ -71,6 +71,11 @@ def test_a_damaged_file_is_named(saved, tiny, tokenizer, pattern, damage):
         kvmem.load(saved[1], tiny[0](), tokenizer)
 
 
+def test_a_file_in_place_of_the_folder_is_named(saved, tiny, tokenizer):
+    with pytest.raises(ValueError, match="is a file; give the folder"):
+        kvmem.load(saved[1] / "memory.json", tiny[0](), tokenizer)
+
+
 def test_a_failed_save_keeps_the_old_memory_and_a_good_one_replaces_it(saved, tiny, tokenizer, monkeypatch):
     memory, folder = saved
     memory.forget("Who maintains Quillon?")

@@ -220,3 +220,10 @@ def test_a_batch_is_written_as_its_states_would_be_one_by_one(seed, slots, cue_d
         apart.write(state)
     torch.testing.assert_close(together.state_dict(), apart.state_dict(), atol=1e-3, rtol=1e-4)
     torch.testing.assert_close(*seen, atol=1e-3, rtol=1e-4)
+
+
+def test_an_array_is_refused_by_name():
+    context, learnt, states = kvmem.ContextMemory(4), kvmem.LearntMemory(4, 4), torch.ones(2, 4).numpy()
+    for call in (context.write, context.read, context.observe, learnt.step):
+        with pytest.raises(TypeError, match="must be a torch tensor"):
+            call(states)
