@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from kvmem.facts.penalties import sparing
 from kvmem.facts.reading import Insertion, new_tokens
 from kvmem.facts.slots import Slot
 from kvmem.facts.values import signed, steered
@@ -65,6 +66,10 @@ class Firing:
         ids = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
         mask, cache = kwargs.get("attention_mask"), kwargs.get("cache", kwargs.get("past_key_values"))
         plan = self._plan(ids, mask, generating=True)
+        if plan.fires and ids is not None:
+            last = (mask if isinstance(mask, Tensor) and mask.ndim == 2 else ids).shape[1] - 1
+            remaining = {fire.row: fire.slot.tokens[last - fire.columns.start :] for fire in plan.fires}
+            kwargs = sparing(unwrapped(self.memory.model), ids, remaining, kwargs)
         if self.memory.is_reading and ids is not None:
             plan, kwargs = self._with_reading(plan, ids, torch.ones_like(ids) if mask is None else mask, kwargs)
         token = _generation.set(plan)
