@@ -10,11 +10,14 @@ import sys
 import sysconfig
 from collections.abc import Iterable
 from functools import cache
-from pathlib import Path
+from pathlib import Path, PurePath
+from types import CodeType
 from typing import Any
 
 LIBRARIES = tuple(os.path.join(folder, "") for folder in (*site.getsitepackages(), site.getusersitepackages()))
 NOT_INPUTS = ("/proc/", "/sys/", "/dev/", os.path.join(sysconfig.get_path("stdlib"), ""))
+NOT_THE_USERS = (*LIBRARIES, *NOT_INPUTS, "<frozen", os.path.join(Path(__file__).parents[1], ""))
+MONITOR = 4  # a tool id that no debugger or profiler takes
 LARGE = 2**26  # bytes, from which a file goes by its size and time
 CHANGED = "changed during the run"
 _IN_HUB_CACHE = re.compile(r"(.*/(?:models|datasets)--[^/]+)/(?:snapshots/(\w+))?")
@@ -84,6 +87,11 @@ def first_change(used: dict[str, str | None]) -> str:
     return next((name for name, then in used.items() if _state(name) != then), "")
 
 
+def as_left(used: dict[str, str | None]) -> dict[str, str | None]:
+    """With the files that a run made as its whole sweep left them, since runs may share a scratch file."""
+    return used | {name: _state(name) for name in used if name.startswith("made ")}
+
+
 def start_noting(log: str) -> None:
     """From now on, append to this file whatever this process imports, opens or lists. It may be killed at any time."""
     descriptor, seen = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT), set()
@@ -102,6 +110,10 @@ def start_noting(log: str) -> None:
     def audit(event: str, arguments: tuple) -> None:
         if event not in ("open", "os.listdir", "os.scandir", "import", "os.rename"):
             return
+        if event == "import" and arguments[1] is None and "." not in arguments[0]:  # it may be missing, or be shadowed
+            for folder in sys.path:
+                note("named", os.path.abspath(f"{folder}/{arguments[0]}.py"))
+                note("named", os.path.abspath(f"{folder}/{arguments[0]}/__init__.py"))
         given = arguments[1] if event in ("import", "os.rename") else arguments[0]
         if not isinstance(given, str | bytes | os.PathLike):
             return
@@ -114,10 +126,22 @@ def start_noting(log: str) -> None:
         else:
             note("file", path)
 
+    def called(code: CodeType, _: int, function: object, first: object) -> object:
+        """A test for a file raises no audit event, nor does compiled code that reads one. So watch what is passed."""
+        if code.co_filename.startswith(NOT_THE_USERS):
+            return sys.monitoring.DISABLE
+        is_tested = function is os.path.exists or function is os.path.isfile
+        if isinstance(first, PurePath) or (isinstance(first, str) and (is_tested or os.path.isfile(first))):
+            return note("named", os.path.abspath(first))
+        return sys.monitoring.DISABLE  # for this place in the code, so that other calls cost nothing
+
     for module in list(sys.modules.values()):
         if isinstance(path := getattr(module, "__dict__", {}).get("__file__"), str) and os.path.isabs(path):
             note("file", path)
     sys.addaudithook(audit)
+    sys.monitoring.use_tool_id(MONITOR, "kvmem")
+    sys.monitoring.register_callback(MONITOR, sys.monitoring.events.CALL, called)
+    sys.monitoring.set_events(MONITOR, sys.monitoring.events.CALL)
 
 
 def _revisions(repository: str, commit: str | None) -> list[str]:
@@ -128,18 +152,26 @@ def _revisions(repository: str, commit: str | None) -> list[str]:
 def noted(log: Path, named: Iterable[str], began: int, output: Path) -> dict[str, str | None]:
     """The state of each input in a kernel's log, and of each `named` file, which compiled code may have read unseen.
 
-    A file that is newer than the run when it is first read was probably `made` by it, in a way that the log cannot see.
+    A file that the run wrote and also read, such as a cache, is `made`. So is one that was newer than the run when it
+    was first read, since compiled code writes unseen too.
     """
     notes = [json.loads(line) for line in log.read_text().splitlines()] if log.exists() else []
-    notes += [("file", os.path.abspath(name), stamp) for name in named if (stamp := _stamp(name)) and stamp[1] < began]
+    notes += [("named", os.path.abspath(name), None) for name in named if os.path.isfile(name)]
     written, used = {path for kind, path, _ in notes if kind == "written"}, dict[str, str | None]()
+    read = {path for kind, path, _ in notes if kind == "file"}
     for kind, path, stamp in notes:
-        if path in written or Path(path).is_relative_to(output) or (kind == "file" and os.path.isdir(path)):
+        if kind == "named":
+            is_output = path in written or ((now := _stamp(path)) and now[1] >= began)
+            if is_output or path in read:
+                continue
+            kind, stamp = "file", None
+        if kind == "written" or Path(path).is_relative_to(output) or (kind == "file" and os.path.isdir(path)):
             continue
         if model := _IN_HUB_CACHE.match(path):
             used |= {name: _state(name) for name in (f"file {portable(ref)}" for ref in _revisions(model[1], model[2]))}
             continue
-        kind = "made" if kind == "file" and stamp and stamp[1] >= began and not path.endswith(".py") else kind
+        is_new = stamp and stamp[1] >= began and not path.endswith(".py")
+        kind = "made" if kind == "file" and (is_new or path in written) else kind
         is_changed = kind == "file" and stamp and _stamp(path) not in (stamp, None)
         used.setdefault(name := f"{kind} {portable(path)}", CHANGED if is_changed else _state(name))
         if Path(path).name == "config.json":  # a model, whose weights are read by compiled code

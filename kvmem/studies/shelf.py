@@ -2,6 +2,7 @@
 
 import ast
 import itertools
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -56,14 +57,16 @@ def set_aside(folder: Path) -> None:
     folder.rename(next(path for n in itertools.count(1) if not (path := aside / f"{folder.name}.{n}").exists()))
 
 
-def arrange(home: Path, plan: Plan, redo: bool, busy: set[str]) -> tuple[list[Job], int]:
-    """Leave in `runs/` only what fits the plan. Returns the jobs to run, and how many runs were set aside.
+def arrange(home: Path, plan: Plan, redo: bool, busy: set[str]) -> tuple[list[Job], Counter[str]]:
+    """Leave in `runs/` only what fits the plan. Returns the jobs to run, and the runs set aside, by cause.
 
     A finished run that was once set aside comes back when its settings do. `busy` names runs still on a cluster.
     """
     runs = home / "runs"
     runs.mkdir(parents=True, exist_ok=True)
     others = [folder for folder in runs.iterdir() if folder.is_dir() and not belongs(folder, plan)]
+    changes = (first_change(state_of(folder).get("used", {})).partition(" ")[2] for folder in others)
+    causes = Counter(change or "settings, code or a file that a parameter names" for change in changes)
     for folder in others:
         set_aside(folder)
     kept, wanted = {}, {job.fingerprint for job in plan.jobs}
@@ -81,4 +84,4 @@ def arrange(home: Path, plan: Plan, redo: bool, busy: set[str]) -> tuple[list[Jo
                 set_aside(folder)
             mark(folder, job, "unfinished")
             jobs.append(job)
-    return jobs, len(others)
+    return jobs, causes

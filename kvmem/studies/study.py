@@ -136,7 +136,8 @@ class Study:
             if kind not in (type(value), type(None)) or kind is float and not math.isfinite(value):
                 raise ValueError
         except ValueError, KeyError, SyntaxError:
-            wanted = {bool: "true or false", int: "a whole number", float: "a number"}.get(kind, "a Python literal")
+            literal = "literal" if kind is type(None) else kind.__name__
+            wanted = {bool: "true or false", int: "a whole number", float: "a number"}.get(kind, f"a Python {literal}")
             raise Refusal(f"{name} must be {wanted}, like its default {self.defaults[name]!r}, not {text!r}") from None
         check(self.declared, name, value)
         return value

@@ -79,6 +79,7 @@ def _settle(plan: Plan, home: Path) -> int:
         # Runs may well change a folder's listing, or overwrite one another's scratch files.
         read = {name: then for name, then in state["used"].items() if name.startswith("file ")}
         if job.fingerprint == state["fingerprint"] and not (changed := inputs.first_change(read)):
+            write_json(folder / "run.json", state | {"used": inputs.as_left(state["used"])})
             execution.refresh_prose(job, folder)
             continue
         what = f"the {changed}" if job.fingerprint == state["fingerprint"] else "a file that its parameters name"
@@ -111,11 +112,8 @@ def sweep(plan: Plan, home: Path, at_once: int | None, minutes: float, redo: boo
             (home / stale).unlink(missing_ok=True)
         jobs, moved = shelf.arrange(home, plan, redo, set(tasks))
         write_json(home / "study.json", _describe(plan))
-        if moved:
-            print(
-                f"{name}: moved {moved} runs with other settings, code or inputs to {home / 'superseded'}",
-                file=sys.stderr,
-            )
+        for cause, count in moved.items():
+            print(f"{name}: {cause} changed; runs moved to {home / 'superseded'}: {count}", file=sys.stderr)
         if slurm and jobs:
             tasks |= slurm.submit(jobs, home, minutes)
         left = len([job for job in plan.jobs if job.name in tasks] if slurm else jobs)

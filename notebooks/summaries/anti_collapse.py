@@ -80,6 +80,7 @@ if len(own):
     ]
     worst = (own.perplexity_ratio - 1).abs().max()
     bad_news = targets([*rows, ("perplexity within 1% of the bare model's", f"{worst:.2%}", worst <= 0.01)])
+    bad_news = f"For arm addressed: {bad_news[0].lower()}{bad_news[1:]}"
 else:
     say("Not run.")
 
@@ -118,7 +119,7 @@ if summary.has("addressed"):
     row = means.loc["addressed"]
     for measure, name in [("same_subject", "other questions on a taught subject"), ("near_miss", "near misses")]:
         if measure in row:
-            bad_news += f" But arm addressed changes {1 - row[measure]:.0%} of {name}."
+            bad_news += f" But it changes {1 - row[measure]:.0%} of {name}."
     if not {"paraphrase", "same_subject", "near_miss"} & set(row.index):
         bad_news += " Rewordings and near misses, where it fails most, were not run: the file has none."
 summary.verdict(*sentences, bad_news)

@@ -65,6 +65,42 @@ def test_a_run_depends_on_what_it_imported_and_read_and_on_nothing_else(command,
     assert "the new code ran" in command("--arm", "low").text
 
 
+UNSEEN = """# %%
+import sqlite3
+from pathlib import Path
+from safetensors.numpy import load_file
+folder, cache, scratch = Path("data"), Path("cache.txt"), Path("scratch.txt")
+load_file(folder / f"{'weights'}.safetensors"), sqlite3.connect(os.path.join("data", "rows.db")).close()
+(folder / "override.txt").exists(), os.path.exists("data/" + "flag")
+try: import local_settings
+except ImportError: pass
+if not cache.exists(): cache.write_text("1")
+cache.read_text(), scratch.write_text(arm), scratch.read_text(), Path("log.txt").write_text(arm)
+"""
+
+
+def test_caches_absent_files_and_files_read_by_compiled_code_count_too(command, home, tmp_path, monkeypatch):
+    from safetensors.numpy import save_file
+
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/rows.db").touch()
+    save_file({}, tmp_path / "data/weights.safetensors")
+    edit(tmp_path / "mine.py", "# %%\nif arm", f"{UNSEEN}# %%\nif arm")
+    assert command("--jobs", "1").returncode == 0
+    used = json.loads((home / "runs/low-seed1/run.json").read_text())["used"]
+    monkeypatch.chdir(tmp_path)
+    assert not inputs.first_change(used)  # although the other arm has overwritten the scratch file
+    counted = ["data/weights.safetensors", "data/rows.db", "data/override.txt", "data/flag", "local_settings.py"]
+    for name in [*counted, "cache.txt", "log.txt", "data/other.txt"]:
+        path = tmp_path / name
+        before = path.read_bytes() if path.exists() else None
+        path.write_text("x = 1\n")
+        assert bool(inputs.first_change(used)) == (name not in ("log.txt", "data/other.txt")), name
+        path.write_bytes(before) if before is not None else path.unlink()
+    (tmp_path / "cache.txt").write_text("5")
+    assert "cache.txt changed; runs moved" in command("--jobs", "1").text
+
+
 def test_an_edited_library_changes_its_state(tmp_path):
     (tmp_path / "code.py").write_text("version = 1")
     before = inputs._library.__wrapped__(tmp_path)
