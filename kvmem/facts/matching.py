@@ -145,6 +145,7 @@ class Matcher:
         return replace(outcome("it rewords the taught prompt", self.caution, second), slot=index, answer=slot.answer)
 
     def _astray(self, slot: Slot, question: str) -> str:
+        assert slot.key is not None
         if (name := lost_name(slot, question)) and self.encoder.key(question) @ slot.key < NEAR_WITHOUT_A_NAME:
             return f"it lacks {name!r}, and is not very near"
         return ""

@@ -132,7 +132,8 @@ def start_noting(log: str) -> None:
             return sys.monitoring.DISABLE
         is_tested = function is os.path.exists or function is os.path.isfile
         if isinstance(first, PurePath) or (isinstance(first, str) and (is_tested or os.path.isfile(first))):
-            return note("named", os.path.abspath(first))
+            note("named", os.path.abspath(first))
+            return None
         return sys.monitoring.DISABLE  # for this place in the code, so that other calls cost nothing
 
     for module in list(sys.modules.values()):

@@ -148,16 +148,16 @@ def test_a_reworded_update_is_reported_and_the_old_answer_stops_spreading(memory
 
 def test_a_loose_neighbour_without_the_taught_name_never_reaches_the_checker(tiny, tokenizer, monkeypatch):
     memory = kvmem.attach(tiny[0](), tokenizer)
-    memory.teach({"What is the date of death for Joan Standing?": "1979", "How big is the United Kingdom?": "Very"})
+    memory.teach({"When does the ferry to Gull Island leave?": "At nine", "How big is the United Kingdom?": "Very"})
     assert memory.explain("How big is the UK?").slot == 1
     monkeypatch.setattr(Matcher, "checker", None)
-    assert "lacks 'Joan'" in memory.explain("When did Queen Victoria die?").reason
+    assert "lacks 'Gull'" in memory.explain("When do ferries run in winter?").reason
 
 
 @pytest.mark.parametrize(
     ("old", "new", "is_checked"),
     [
-        ("What disease did Harry Jones have?", "What disease did Donna Reed have?", False),
+        ("Which ferry sails to North Harbour?", "Which ferry sails to Gull Island?", False),
         ("Who is the CEO of Halvex?", "Halvex has which Chief Executive in charge now?", True),
         ("What Is The Dose Of Orbexil?", "How Much Orbexil Do I Take Each Time?", True),
     ],
