@@ -28,7 +28,7 @@ ARMS = {
     "addressed": {"readout_init_std": 0.02, "address_steps": 800, "whole_line": True},
 }
 DEFAULT_ARMS = ["baseline", "recipe", "addressed"]
-SEEDS = [42, 43, 44]
+SEEDS = [42, 43]
 HEADLINE = ["recall", "slots_used", "unrelated", "paraphrase", "same_subject", "perplexity_ratio"]
 FILES = ["facts", "text"]
 CHOICES = {"dtype": ["auto", "float32", "bfloat16"]}
