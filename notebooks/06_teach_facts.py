@@ -193,6 +193,9 @@ show(pd.DataFrame({"asked": wrapped, "explain": [str(demo.explain(prompt)) for p
 #
 # $$v = \operatorname{argmin}_v\; -\sum_t \log P(a_t \mid p,\, a_{1 \ldots t-1};\, v)$$
 #
+# So large a value leaves little to the state, so $p$ is at first only the prompt's last two tokens. Every fact is then
+# checked by generating from its whole prompt, and one that fails is fitted again on all of it.
+#
 # When no slot fires, nothing is added, and the logits are the bare model's to the last bit.
 
 # %%

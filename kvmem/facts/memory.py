@@ -23,10 +23,18 @@ from kvmem.facts.reading import with_note
 from kvmem.facts.recalling import Recall, Recalled
 from kvmem.facts.records import facts_from, given_rows
 from kvmem.facts.slots import Slot, Slots
-from kvmem.facts.teaching import MAX_ANSWER_TOKENS, Taught, make_slots, unteachable, why_not_learnt
+from kvmem.facts.teaching import (
+    MAX_ANSWER_TOKENS,
+    MAX_PROMPT_TOKENS,
+    SHORT_CONTEXT,
+    Taught,
+    make_slots,
+    unteachable,
+    why_not_learnt,
+)
 from kvmem.facts.text import folded
 from kvmem.facts.values import step_signs
-from kvmem.lm.models import check_trainable, evaluating, same_weights, unwrapped, weight_sample
+from kvmem.lm.models import check_trainable, decoder_layers, evaluating, same_weights, unwrapped, weight_sample
 from kvmem.lm.scoring import ask
 from kvmem.lm.splicing import check_free, choose_layer
 
@@ -173,26 +181,36 @@ class FactMemory:
             raise ValueError("this memory was removed from its model; attach or load one again")
         lesson, taught = self._lesson(facts, skip_bad)
         before, enabled = self.slots, self.enabled
-        after = before
+        after, slots = before, dict[str, Slot]()
+        is_last = self.layer == len(decoder_layers(model)) - 1
         try:
             with evaluating(model):
                 self.enabled = False
                 check_trainable(model, self.layer)
-                made = make_slots(model, self.tokenizer, self.layer, self.signs, lesson)
-                self.enabled, self.slots = True, Slots([slot for slot, _ in made])
-                said, right = ask(model, self.tokenizer, [f.prompt for f in lesson], [f.answer for f in lesson])
-            learnt = []
-            for fact, (slot, nats), text, is_right in zip(lesson, made, said, right, strict=True):
-                if is_right:
-                    taught.learnt.append(fact)
-                    learnt.append(slot)
-                else:
-                    taught.failed.append(fact)
-                    taught.reasons[fact.prompt] = why_not_learnt(model, self.tokenizer, slot, nats, text)
-            after = self._updated(before, learnt, taught)
+                for context in [SHORT_CONTEXT, MAX_PROMPT_TOKENS] if is_last else [MAX_PROMPT_TOKENS]:
+                    if left := [fact for fact in lesson if fact.prompt not in slots]:
+                        learnt, taught.reasons = self._attempt(left, context)
+                        slots |= learnt
+            taught.learnt = [fact for fact in lesson if fact.prompt in slots]
+            taught.failed = [fact for fact in lesson if fact.prompt not in slots]
+            after = self._updated(before, [slots[fact.prompt] for fact in taught.learnt], taught)
         finally:
             self.slots, self.enabled = after, enabled
         return taught
+
+    def _attempt(self, facts: list[Fact], context: int) -> tuple[dict[str, Slot], dict[str, str]]:
+        """By prompt: the slots that pass the check by generation, and why the others fail. It overwrites `slots`."""
+        model, learnt, reasons = unwrapped(self.model), {}, {}
+        self.enabled = False
+        made = make_slots(model, self.tokenizer, self.layer, self.signs, facts, context)
+        self.enabled, self.slots = True, Slots([slot for slot, _ in made])
+        said, right = ask(model, self.tokenizer, [f.prompt for f in facts], [f.answer for f in facts])
+        for fact, (slot, nats), text, is_right in zip(facts, made, said, right, strict=True):
+            if is_right:
+                learnt[fact.prompt] = slot
+            else:
+                reasons[fact.prompt] = why_not_learnt(model, self.tokenizer, slot, nats, text)
+        return learnt, reasons
 
     def _lesson(self, given: Any, skip_bad: bool) -> tuple[list[Fact], Taught]:
         facts, problems = facts_from(given_rows(given))

@@ -18,6 +18,7 @@ from kvmem.lm.scoring import end_tokens
 
 MAX_PROMPT_TOKENS = 256
 MAX_ANSWER_TOKENS = 256
+SHORT_CONTEXT = 2  # tokens of a prompt. At the last layer a value outweighs the state, so more seldom changes it
 CERTAIN = 0.69  # nats; below ln 2, every token of the answer is the likeliest
 
 
@@ -66,17 +67,20 @@ def unteachable(model: Any, tokenizer: Any, fact: Fact) -> str:
     return ""
 
 
-def make_slots(model: Any, tokenizer: Any, layer: int, signs: Tensor, facts: list[Fact]) -> list[tuple[Slot, float]]:
-    """Slots without keys, each with the nats that its answer still costs."""
+def make_slots(
+    model: Any, tokenizer: Any, layer: int, signs: Tensor, facts: list[Fact], context: int
+) -> list[tuple[Slot, float]]:
+    """Slots without keys, each with the nats that its answer still costs after its prompt's last `context` tokens."""
     ends = tokenizer.eos_token_id in end_tokens(model)
     end = tokenizer.eos_token_id if ends else tokenizer("\n", add_special_tokens=False).input_ids[-1]
     prompts = [tokenizer(fact.prompt).input_ids for fact in facts]
     answers = [(*answer_tokens(tokenizer, fact.answer), end) for fact in facts]
-    packs, fitted = list(in_packs([len(ids) + len(answer) for ids, answer in zip(prompts, answers, strict=True)])), []
+    tails, fitted = [ids[-context:] for ids in prompts], []
+    packs = list(in_packs([len(ids) + len(answer) for ids, answer in zip(tails, answers, strict=True)]))
     with fast_products(model):
         guess = Guesser(model, signs.clone())
         for part in tqdm(packs, "teaching", unit="batch", delay=5, leave=False, disable=None):
-            fitted += fit_values(model, layer, guess, prompts[part], answers[part])
+            fitted += fit_values(model, layer, guess, tails[part], answers[part])
     made = []
     for fact, ids, tokens, (value, nats) in zip(facts, prompts, answers, fitted, strict=True):
         read_back = tokenizer.decode(ids, skip_special_tokens=True)  # some tokenizers normalise text

@@ -32,7 +32,8 @@ def generate(model: Any, tokenizer: Any, prompts: Sequence[str], tokens: int | S
     """
     encoded = [tokenizer(prompt).input_ids for prompt in prompts]
     limits = [tokens] * len(prompts) if isinstance(tokens, int) else tokens
-    order = sorted(range(len(prompts)), key=lambda i: (limits[i], len(encoded[i])))
+    # Lengths rise and fall in turn, so that a batch across two limits needs little padding.
+    order = sorted(range(len(prompts)), key=lambda i: (limits[i], (-1) ** limits[i] * len(encoded[i])))
     ends, texts = end_tokens(model), [""] * len(prompts)
     for start in range(0, len(order), BATCH):
         batch = order[start : start + BATCH]

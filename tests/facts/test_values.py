@@ -3,7 +3,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import kvmem
-from kvmem.facts import values
+from kvmem.facts import teaching, values
 
 FACTS = {"Who maintains Quillon?": "Ines", "Where is Tarn?": "north", "What is the gate code?": "17"}
 
@@ -38,3 +38,18 @@ def test_a_penalty_on_repetition_spares_the_answer_and_no_other_row(tiny, tokeni
     with memory.disabled():
         assert torch.equal(output[0], model.generate(**inputs, **options)[0])
     assert tokenizer.batch_decode(output[1:], skip_special_tokens=True) == [f"{prompts[1]} 1 1 1 7 7 code"] * 2
+
+
+def test_only_a_fact_that_fails_on_a_short_context_is_fitted_on_its_whole_prompt(tiny, tokenizer, monkeypatch):
+    lengths = []
+
+    def spoiling_the_first(*arguments):
+        fitted = values.fit_values(*arguments)
+        lengths.append([len(prompt) for prompt in arguments[3]])
+        return [(-fitted[0][0], 9.0), *fitted[1:]] if len(lengths) == 1 else fitted
+
+    monkeypatch.setattr(teaching, "fit_values", spoiling_the_first)
+    memory = kvmem.attach(tiny[0](), tokenizer, caution=1)
+    taught = memory.teach(FACTS)
+    assert not taught.failed and not taught.reasons and [fact.prompt for fact in memory] == list(FACTS)
+    assert lengths == [[2, 2, 2], [len(tokenizer("Who maintains Quillon?").input_ids)]]
