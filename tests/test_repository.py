@@ -15,6 +15,7 @@ from kvmem.studies.study import BUILT_IN
 
 ROOT = Path(__file__).parents[1]
 SCRIPTS = sorted([*ROOT.glob("notebooks/*.py"), *ROOT.glob("notebooks/summaries/*.py")])
+EXECUTED = [script.with_suffix(".ipynb") for script in SCRIPTS]  # and not JupyterLab's checkpoints
 PAGES = sorted(ROOT.glob("reports/reference/**/*.html"))
 
 
@@ -42,7 +43,7 @@ def test_no_link_is_dead():
 
 
 def test_links_in_notebooks_lead_somewhere():
-    for path in ROOT.glob("notebooks/**/[!.]*.ipynb"):
+    for path in EXECUTED:
         links = re.findall(r'(?:href=\\"|\]\()([\w./%-]+\.(?:html|ipynb|md))', path.read_text())
         served = [link.replace("/static/", f"{ROOT}/reports/reference/") for link in links]  # as scripts/lab does
         assert all((path.parent / unquote(link)).exists() for link in served), path
@@ -63,7 +64,7 @@ def test_the_readme_recommends_what_418d_does_from_the_reference_behaviour():
 
 
 def test_reports_hold_no_local_paths_warnings_or_progress_bars():
-    for path in [*PAGES, *ROOT.glob("reports/reference/**/*.json"), *ROOT.glob("notebooks/**/[!.]*.ipynb")]:
+    for path in [*PAGES, *ROOT.glob("reports/reference/**/*.json"), *EXECUTED]:
         text = re.sub(r"[A-Za-z0-9+/]{200,}", "", path.read_text())  # images
         assert not re.search(r"/(home|root|tmp|Users)/|site-packages|Warning:|it/s|<script", text), path
 
