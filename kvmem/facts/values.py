@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from kvmem.facts.guessing import Guesser
 from kvmem.lm.packing import Pack, PackedPass, PaddedPass, pack_limit
 
-RADIUS = 5.0  # a value's rms ÷ the state's. Smaller values work after the taught prompt, but not inside a chat
+RADIUS = 5.0  # a value's rms ÷ the state's. At 1, values work after the taught prompt but not inside a chat
 RATE = 0.15  # the first steps' length ÷ the value's
 MOMENTUM = 0.5
 LEARNT = 0.01  # nats over the whole answer; low enough for sampling
