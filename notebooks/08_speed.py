@@ -179,13 +179,15 @@ def write_by_searching(memory, states):
 def time_write():
     for width in run.size([64, 768], [8]):
         for count in run.size([160, 1600], [4]):
-            memory, states = kvmem.ContextMemory(width, num_slots=count), torch.randn(count, width)
+            ours, states = kvmem.ContextMemory(width, num_slots=count), torch.randn(count, width)
+            # Untied slots are 128 wide whatever the state's width, as all of 0.2.0's were.
+            narrow = kvmem.ContextMemory(width, num_slots=count, design=kvmem.MemoryDesign(tied=False))
 
-            def afresh(write, memory=memory, states=states):
+            def afresh(write, memory, states=states):
                 memory.clear()
                 write(memory, states)
 
-            jobs = partial(afresh, kvmem.ContextMemory.write), partial(afresh, write_by_searching)
+            jobs = partial(afresh, kvmem.ContextMemory.write, ours), partial(afresh, write_by_searching, narrow)
             note(f"writing states {width} wide", f"{count:,} states", *alternating(*jobs, 2), 1 / 10)
 
 
@@ -265,12 +267,12 @@ def time_teach():
     for taught in map(lesson, run.size([most_facts // 10, most_facts], [2])):
         prompts, size = [fact.prompt for fact in taught], f"{len(taught):,} facts"
         jobs = partial(teach, llm, tokenizer, taught), partial(forward_pass, llm, tokenizer, prompts)
+        checks.clear()
         with patch("kvmem.facts.memory.ask", timed_check):
             ours, yardstick = alternating(*jobs, rounds=1)
         note("teaching ÷ a forward pass", size, ours, yardstick, 2.5)
-        note(
-            "the same without the check", size, replace(ours, seconds=ours.seconds - checks[-1].seconds), yardstick, 1.5
-        )
+        unchecked = replace(ours, seconds=ours.seconds - sum(check.seconds for check in checks))
+        note("the same without the check", size, unchecked, yardstick, 1.5)
         each[len(taught)] = replace(ours, seconds=ours.seconds / len(taught))
     note("teaching, a fact", f"{max(each):,} ÷ {min(each):,} facts", each[max(each)], each[min(each)], 1)
 
