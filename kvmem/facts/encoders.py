@@ -34,7 +34,8 @@ def _load(role: str, name: str, **options: Any) -> Any:
     kind = sentence_transformers.SentenceTransformer if role == "encoder" else sentence_transformers.CrossEncoder
     try:
         with torch.random.fork_rng(), torch.inference_mode(False):
-            return kind(name, device=str(best_device()), **options).eval()
+            # On CUDA the default is to fetch compiled kernels from the hub, even for a model in a folder.
+            return kind(name, device=str(best_device()), use_kernels=False, **options).eval()
     except (OSError, ValueError) as error:
         raise OSError(
             f"the {role} {name} could not be loaded. Check its name and the network; or run "

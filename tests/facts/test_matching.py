@@ -203,6 +203,10 @@ def test_trimming_positions_leaves_the_checkers_logits_alone(shared, buckets):
     torch.testing.assert_close([model(inputs[:, :length]).logits for length in (5, 12, 40, 90, 5)], plain)
 
 
+def test_the_matching_models_fetch_no_kernels():
+    assert not Matcher().encoder.model.use_kernels and not Matcher().checker.model.use_kernels
+
+
 def test_a_checker_that_knows_no_entailment_is_refused():
     with pytest.raises(ValueError, match="entailment"):
         Checker(Matcher().encoder_name)
