@@ -10,12 +10,13 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+from transformers.generation.configuration_utils import ALL_STATIC_CACHE_IMPLEMENTATIONS
 
 from kvmem.facts.penalties import sparing
 from kvmem.facts.reading import Insertion, new_tokens
 from kvmem.facts.slots import Slot
 from kvmem.facts.values import signed, steered
-from kvmem.lm.models import changed, decoder_layers, given_tokens, token_reader, unwrapped
+from kvmem.lm.models import changed, decoder_layers, generation_setting, given_tokens, token_reader, unwrapped
 from kvmem.lm.splicing import Shadow, Splice
 
 if TYPE_CHECKING:
@@ -86,7 +87,8 @@ class Firing:
         """Rows that no slot answers get the facts that bear on them, if any do."""
         if ids.ndim != 2 or mask.shape != ids.shape:  # the start of the prompt is only in a cache
             return plan, arguments
-        reserved = new_tokens(unwrapped(self.memory.model), ids.shape[1], arguments)
+        model = unwrapped(self.memory.model)
+        reserved = new_tokens(model, ids.shape[1], arguments)
         prompts = [row[real.bool()].tolist() for row, real in zip(ids, mask, strict=True)]
         answered = {fire.row for fire in plan.fires}
         read = [own if row in answered else self.memory.as_read(own, reserved)[0] for row, own in enumerate(prompts)]
@@ -97,8 +99,10 @@ class Firing:
         fires = [
             replace(fire, columns=range(fire.columns.start + shift, fire.columns.stop + shift)) for fire in plan.fires
         ]
-        # A static cache needs room for the notes, and a chunked prefill would pass on only part of a prompt.
-        settings = {"max_cache_len": ids.shape[1] + shift + reserved, "prefill_chunk_size": None}
+        settings: dict[str, Any] = {"prefill_chunk_size": None}  # a chunk would pass on only part of a prompt
+        if generation_setting(model, arguments, "cache_implementation") in ALL_STATIC_CACHE_IMPLEMENTATIONS:
+            asked = generation_setting(model, arguments, "max_cache_len") or 0
+            settings["max_cache_len"] = max(asked, ids.shape[1] + shift + reserved)  # room for the notes
         if config := arguments.get("generation_config"):
             vars(config := copy.copy(config)).update(settings)
             settings = {"generation_config": config}

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessorList
 
+from kvmem.lm.models import generation_setting
+
 
 @dataclass
 class Unpenalised:
@@ -28,9 +30,7 @@ class Unpenalised:
 
 def sparing(model: Any, ids: Tensor, remaining: dict[int, tuple[int, ...]], arguments: dict) -> dict[str, Any]:
     """The arguments of `generate`, with that processor if there is a penalty."""
-    configs = (arguments.get("generation_config"), model.generation_config)
-    penalties = [arguments.get("repetition_penalty"), *(getattr(each, "repetition_penalty", None) for each in configs)]
-    if (penalty := next(filter(None, penalties), 1)) == 1:
+    if (penalty := generation_setting(model, arguments, "repetition_penalty") or 1) == 1:
         return arguments
     ours = Unpenalised(max(penalty, 1 / penalty), ids.shape[1], len(ids), remaining)
     return arguments | {"logits_processor": LogitsProcessorList([ours, *(arguments.get("logits_processor") or [])])}

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from kvmem.facts.prompts import last_turn_start, template_marks
 from kvmem.facts.recalling import Recalled
+from kvmem.lm.models import generation_setting
 from kvmem.lm.scoring import left_padded
 
 
@@ -43,10 +44,8 @@ def with_note(ids: list[int], recalled: Recalled, tokenizer: Any, room: float) -
 
 def new_tokens(model: Any, width: int, arguments: dict[str, Any]) -> int:
     """The most that this call of `generate` may add to prompts of this width."""
-    for settings in (arguments, vars(arguments.get("generation_config") or model.generation_config)):
-        if settings.get("max_new_tokens") or settings.get("max_length"):
-            return settings.get("max_new_tokens") or settings["max_length"] - width
-    return 20  # transformers' own default
+    most, length = (generation_setting(model, arguments, name) for name in ("max_new_tokens", "max_length"))
+    return most or (length - width if length else 20)  # transformers' own default
 
 
 @dataclass

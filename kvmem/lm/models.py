@@ -128,3 +128,9 @@ def _refusing(model: Any, what: str) -> Iterator[None]:
         yield
     except Exception as error:  # each family fails in its own way
         raise ValueError(f"this {type(model).__name__} cannot {what}: {error}") from error
+
+
+def generation_setting(model: Any, arguments: dict[str, Any], name: str) -> Any:
+    """What a call of `generate` will use: its own argument, or else its configuration's, or else the model's."""
+    given = getattr(arguments.get("generation_config"), name, None)
+    return arguments.get(name, getattr(model.generation_config, name) if given is None else given)

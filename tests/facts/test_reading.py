@@ -5,6 +5,7 @@ import threading
 import pytest
 import torch
 from transformers import DynamicCache, GenerationConfig, TextIteratorStreamer, pipeline
+from transformers.generation import configuration_utils
 
 import kvmem
 from kvmem.facts.prompts import _user_turns
@@ -65,6 +66,14 @@ def test_recall_finds_what_bears_on_a_prompt_and_explain_says_so(llama, prompt, 
         found = llama.explain(prompt)
     assert [fact.prompt for fact in found.read] == recalled and found.verdict == verdict
     assert all(f"{each!r} →" in str(found) for each in recalled)
+
+
+def test_reading_sets_nothing_that_transformers_warns_of(llama, monkeypatch):
+    warned = []
+    monkeypatch.setattr(configuration_utils.logger, "warning_once", warned.append)
+    with llama.reading():
+        llama.model.generate(**left_padded([llama._tokens(RELATED)], llama.model.device), **GREEDY)
+    assert not warned
 
 
 @pytest.mark.parametrize("as_chat", [False, True])
