@@ -8,11 +8,12 @@ import re
 import site
 import sys
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path, PurePath
-from types import CodeType
+from types import CodeType, SimpleNamespace
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
 LIBRARIES = tuple(os.path.join(folder, "") for folder in (*site.getsitepackages(), site.getusersitepackages()))
 NOT_INPUTS = ("/proc/", "/sys/", "/dev/", os.path.join(sysconfig.get_path("stdlib"), ""))
@@ -45,6 +46,11 @@ def _stamp(path: str) -> list[int] | None:
     return [(stat := os.stat(path)).st_size, stat.st_mtime_ns] if os.path.isfile(path) else None
 
 
+def _with_log(path: str) -> list[str]:
+    """A file, and SQLite's write-ahead log for it if that holds anything."""
+    return [path, log] if (stamp := _stamp(log := f"{path}-wal")) and stamp[0] else [path]
+
+
 def _stamps(folder: Path, suffixes: tuple[str, ...] = ("",)) -> list[tuple[str, Any]]:
     found = []
     for parent, folders, names in os.walk(folder):
@@ -65,8 +71,10 @@ def contents(path: Path) -> str | None:
     """A file's digest. A folder, such as a model's, can be huge, so it goes by its files' names, sizes and times."""
     if os.path.isdir(path):
         return digest(_stamps(path))
-    is_readable = os.path.isfile(path) and os.access(path, os.R_OK)
-    return _file_digest(path.resolve(), path.stat().st_size, path.stat().st_ctime_ns) if is_readable else None
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+        return None
+    files = map(Path, _with_log(str(path.resolve())))
+    return "".join(_file_digest(file, file.stat().st_size, file.stat().st_ctime_ns) for file in files)
 
 
 @cache
@@ -103,28 +111,36 @@ def start_noting(log: str) -> None:
             return
         elif cached := re.fullmatch(r"(.*)/__pycache__/([^.]+)\.[\w-]+\.pyc", path):
             path = f"{cached[1]}/{cached[2]}.py" if kind == "file" else path
-        if (kind, path) not in seen:
-            seen.add((kind, path))
+        # A file that is passed again, once the run has written it, may be a cache.
+        if (key := (kind, path, kind == "passed" and str(_stamp(path)))) not in seen:
+            seen.add(key)
             os.write(descriptor, f"{json.dumps([kind, path, _stamp(path)])}\n".encode())
 
     def audit(event: str, arguments: tuple) -> None:
-        if event not in ("open", "os.listdir", "os.scandir", "import", "os.rename"):
+        if event not in ("open", "os.listdir", "os.scandir", "import", "os.rename", "sqlite3.connect"):
             return
-        if event == "import" and arguments[1] is None and "." not in arguments[0]:  # it may be missing, or be shadowed
-            for folder in sys.path:
-                note("named", os.path.abspath(f"{folder}/{arguments[0]}.py"))
-                note("named", os.path.abspath(f"{folder}/{arguments[0]}/__init__.py"))
         given = arguments[1] if event in ("import", "os.rename") else arguments[0]
         if not isinstance(given, str | bytes | os.PathLike):
             return
-        path = os.path.abspath(os.fsdecode(given))
+        if event == "sqlite3.connect" and (given := os.fsdecode(given)).startswith("file:"):
+            given = unquote(urlsplit(given).path)
+        path, flags = os.path.abspath(os.fsdecode(given)), arguments[2] if event == "open" else 0
         if event in ("os.listdir", "os.scandir"):
             if "importlib" not in sys._getframe(1).f_globals.get("__name__", ""):  # which lists all of sys.path
                 note("listing", path)
-        elif event == "os.rename" or (event == "open" and arguments[2] & (os.O_WRONLY | os.O_CREAT)):
+        elif event == "os.rename" or flags & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL):
             note("written", path)
         else:
-            note("file", path)
+            note("updated" if event == "sqlite3.connect" or flags & os.O_RDWR else "file", path)
+
+    def find_spec(name: str, folders: Sequence[str] | None = None, target: object = None) -> None:
+        """Finds nothing, but notes each place where the module may turn up later, or be shadowed."""
+        for folder in sys.path if folders is None else folders:
+            stem = os.path.abspath(os.path.join(folder, name.rpartition(".")[2]))
+            note("named", f"{stem}.py")
+            note("named", f"{stem}/__init__.py")
+            if not os.path.isdir(stem):
+                note("listing", stem)  # a package needs no __init__.py
 
     def called(code: CodeType, _: int, function: object, first: object) -> object:
         """A test for a file raises no audit event, nor does compiled code that reads one. So watch what is passed."""
@@ -132,7 +148,8 @@ def start_noting(log: str) -> None:
             return sys.monitoring.DISABLE
         is_tested = function is os.path.exists or function is os.path.isfile
         if isinstance(first, PurePath) or (isinstance(first, str) and (is_tested or os.path.isfile(first))):
-            note("named", os.path.abspath(first))
+            is_audited = str(getattr(function, "__module__", "")).partition(".")[0] in sys.stdlib_module_names
+            note("named" if is_audited else "passed", os.path.abspath(first))
             return None
         return sys.monitoring.DISABLE  # for this place in the code, so that other calls cost nothing
 
@@ -140,6 +157,7 @@ def start_noting(log: str) -> None:
         if isinstance(path := getattr(module, "__dict__", {}).get("__file__"), str) and os.path.isabs(path):
             note("file", path)
     sys.addaudithook(audit)
+    sys.meta_path.insert(0, SimpleNamespace(find_spec=find_spec))
     sys.monitoring.use_tool_id(MONITOR, "kvmem")
     sys.monitoring.register_callback(MONITOR, sys.monitoring.events.CALL, called)
     sys.monitoring.set_events(MONITOR, sys.monitoring.events.CALL)
@@ -150,29 +168,36 @@ def _revisions(repository: str, commit: str | None) -> list[str]:
     return [str(ref) for ref in Path(repository, "refs").glob("*") if ref.is_file() and ref.read_text() == commit]
 
 
-def noted(log: Path, named: Iterable[str], began: int, output: Path) -> dict[str, str | None]:
-    """The state of each input in a kernel's log, and of each `named` file, which compiled code may have read unseen.
+def _role(kind: str, path: str, stamp: list[int] | None, began: int, written: set[str]) -> str:
+    """What a note makes of a file: an input (`file`), something that the run also wrote (`made`), or `written` only.
 
-    A file that the run wrote and also read, such as a cache, is `made`. So is one that was newer than the run when it
-    was first read, since compiled code writes unseen too.
+    Compiled code reads and writes unseen, so a file's time is evidence too.
     """
+    was_new = bool(stamp and stamp[1] >= began) and not path.endswith(".py")
+    if kind == "file":
+        return "made" if was_new or path in written else "file"
+    if path in written:
+        return "made" if kind == "updated" or (kind == "passed" and was_new) else "written"
+    is_new = any((now := _stamp(part)) and now[1] >= began for part in _with_log(path))
+    return "made" if is_new or (kind == "updated" and not os.path.exists(path)) else "file"
+
+
+def noted(log: Path, named: Iterable[str], began: int, output: Path) -> dict[str, str | None]:
+    """The state of each input in a kernel's log, and of each `named` file, which compiled code may have read unseen."""
     notes = [json.loads(line) for line in log.read_text().splitlines()] if log.exists() else []
     notes += [("named", os.path.abspath(name), None) for name in named if os.path.isfile(name)]
-    written, used = {path for kind, path, _ in notes if kind == "written"}, dict[str, str | None]()
-    read = {path for kind, path, _ in notes if kind == "file"}
+    read, updated, written = ({note[1] for note in notes if note[0] == kind} for kind in ("file", "updated", "written"))
+    used: dict[str, str | None] = {}
     for kind, path, stamp in notes:
-        if kind == "named":
-            is_output = path in written or ((now := _stamp(path)) and now[1] >= began)
-            if is_output or path in read:
-                continue
-            kind, stamp = "file", None
-        if kind == "written" or Path(path).is_relative_to(output) or (kind == "file" and os.path.isdir(path)):
+        if (kind in ("named", "passed") and path in read) or (kind == "file" and path in updated):
+            continue  # another note says more
+        if kind not in ("library", "listing", "written"):
+            kind = "written" if os.path.isdir(path) else _role(kind, path, stamp, began, written)
+        if kind == "written" or Path(path).is_relative_to(output):
             continue
         if model := _IN_HUB_CACHE.match(path):
             used |= {name: _state(name) for name in (f"file {portable(ref)}" for ref in _revisions(model[1], model[2]))}
             continue
-        is_new = stamp and stamp[1] >= began and not path.endswith(".py")
-        kind = "made" if kind == "file" and (is_new or path in written) else kind
         is_changed = kind == "file" and stamp and _stamp(path) not in (stamp, None)
         used.setdefault(name := f"{kind} {portable(path)}", CHANGED if is_changed else _state(name))
         if Path(path).name == "config.json":  # a model, whose weights are read by compiled code

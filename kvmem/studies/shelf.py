@@ -51,6 +51,16 @@ def belongs(folder: Path, plan: Plan) -> bool:
     return is_same and not first_change(state.get("used", {}))
 
 
+def _cause(folder: Path, plan: Plan) -> str:
+    """What has changed since this run, which does not belong."""
+    if change := first_change(state_of(folder).get("used", {})):
+        return change.partition(" ")[2]
+    described = folder.parents[1] / "study.json"
+    about = read_json(described) if described.exists() else {}
+    is_same = (about.get("settings"), about.get("swept")) == (storable(plan.settings), list(plan.sweeps))
+    return "the notebook's code or a file that a parameter names" if is_same else "the settings"
+
+
 def set_aside(folder: Path) -> None:
     aside = folder.parents[1] / "superseded"
     aside.mkdir(exist_ok=True)
@@ -65,8 +75,7 @@ def arrange(home: Path, plan: Plan, redo: bool, busy: set[str]) -> tuple[list[Jo
     runs = home / "runs"
     runs.mkdir(parents=True, exist_ok=True)
     others = [folder for folder in runs.iterdir() if folder.is_dir() and not belongs(folder, plan)]
-    changes = (first_change(state_of(folder).get("used", {})).partition(" ")[2] for folder in others)
-    causes = Counter(change or "settings, code or a file that a parameter names" for change in changes)
+    causes = Counter(_cause(folder, plan) for folder in others)
     for folder in others:
         set_aside(folder)
     kept, wanted = {}, {job.fingerprint for job in plan.jobs}

@@ -120,6 +120,8 @@ def sweep(plan: Plan, home: Path, at_once: int | None, minutes: float, redo: boo
         at_once = at_once or plan.study.declared.get("JOBS")
         ended: Any = cluster.completions(plan.jobs, tasks, home) if slurm else _local(jobs, home, at_once, minutes)
         failures, total = 0, len(plan.jobs)
+        if left < total:
+            print(f"{name}: earlier runs reused: {total - left} of {total}", file=sys.stderr)
         with closing(ended):
             for job, error in tqdm(ended, name, total, initial=total - left, unit="run"):
                 if error:

@@ -3,6 +3,7 @@
 import json
 import os
 import resource
+import sqlite3
 import subprocess
 import sys
 
@@ -99,6 +100,52 @@ def test_caches_absent_files_and_files_read_by_compiled_code_count_too(command, 
         path.write_bytes(before) if before is not None else path.unlink()
     (tmp_path / "cache.txt").write_text("5")
     assert "cache.txt changed; runs moved" in command("--jobs", "1").text
+
+
+OPTIONAL = """# %%
+import contextlib, importlib.util, shelve, shutil, sqlite3
+from pathlib import Path
+from safetensors.numpy import load_file
+with contextlib.suppress(ImportError): from lab import extra
+with contextlib.suppress(ImportError): import lab.more
+with contextlib.suppress(ImportError): import loose.part
+importlib.util.find_spec("plugin")
+with shelve.open("memo") as memo: memo.setdefault("key", 1)
+with open("tally.txt", "a+") as tally: tally.seek(0), tally.read()
+sqlite3.connect("own.db").execute("create table if not exists t(x)")
+sqlite3.connect("file:given%20rows.db?mode=ro", uri=True).execute("select * from t")
+if not (copy := Path("copy.safetensors")).exists(): shutil.copy("weights.safetensors", copy)
+load_file(copy), Path("log.txt").write_text("a"), Path("log.txt").write_text("b")
+"""
+
+
+def test_optional_modules_databases_and_files_open_for_update_count_too(command, home, tmp_path, monkeypatch):
+    from safetensors.numpy import save_file
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "lab").mkdir()
+    save_file({}, "weights.safetensors")
+    given = sqlite3.connect("given rows.db", autocommit=True)
+    given.executescript("pragma journal_mode=wal; create table t(x)")
+    edit(tmp_path / "mine.py", "# %%\nif arm", f"{OPTIONAL}# %%\nif arm")
+    assert command("--arm", "low").returncode == 0
+    used = json.loads((home / "runs/low-seed1/run.json").read_text())["used"]
+    modules = ["lab/extra.py", "lab/more.py", "plugin.py"]
+    for name in [*modules, "memo", "tally.txt", "own.db", "copy.safetensors", "log.txt", "lab/unused.py"]:
+        path = tmp_path / name
+        before = path.read_bytes() if path.exists() else None
+        path.write_text("x = 1\n")
+        assert bool(inputs.first_change(used)) == (name not in ("log.txt", "lab/unused.py")), name
+        path.write_bytes(before) if before is not None else path.unlink()
+    assert "earlier runs reused: 1 of 1" in command("--arm", "low").text
+    given.execute("insert into t values (1)")  # which stays in the write-ahead log
+    assert inputs.first_change(used) == "file given rows.db"
+    assert command("--arm", "low").returncode == 0  # with the caches that the first run left
+    given.close()
+    assert command("--arm", "low").returncode == 0
+    assert "the settings changed" in command("--arm", "low", "--set", "rate=2").text
+    (tmp_path / "loose").mkdir()
+    assert "loose changed" in command("--arm", "low", "--set", "rate=2").text
 
 
 def test_an_edited_library_changes_its_state(tmp_path):
