@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import LogitsProcessorList
+from transformers import LogitsProcessorList, RepetitionPenaltyLogitsProcessor
 
 from kvmem.lm.models import generation_setting
 
@@ -30,7 +30,9 @@ class Unpenalised:
 
 def sparing(model: Any, ids: Tensor, remaining: dict[int, tuple[int, ...]], arguments: dict) -> dict[str, Any]:
     """The arguments of `generate`, with that processor if there is a penalty."""
-    if (penalty := generation_setting(model, arguments, "repetition_penalty") or 1) == 1:
+    theirs = arguments.get("logits_processor") or []
+    given = (each.penalty for each in theirs if isinstance(each, RepetitionPenaltyLogitsProcessor))
+    if (penalty := next(given, generation_setting(model, arguments, "repetition_penalty") or 1)) == 1:
         return arguments
     ours = Unpenalised(max(penalty, 1 / penalty), ids.shape[1], len(ids), remaining)
-    return arguments | {"logits_processor": LogitsProcessorList([ours, *(arguments.get("logits_processor") or [])])}
+    return arguments | {"logits_processor": LogitsProcessorList([ours, *theirs])}

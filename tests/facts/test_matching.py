@@ -203,6 +203,12 @@ def test_trimming_positions_leaves_the_checkers_logits_alone(shared, buckets):
     torch.testing.assert_close([model(inputs[:, :length]).logits for length in (5, 12, 40, 90, 5)], plain)
 
 
+def test_the_default_checker_projects_each_position_once():
+    attention = Matcher().checker.model.model.base_model.encoder.layer[0].attention.self
+    Matcher().checker.chances("The gate is blue.", "The gate has a colour.")
+    assert "forward" in vars(attention.key_proj)
+
+
 def test_the_matching_models_fetch_no_kernels():
     assert not Matcher().encoder.model.use_kernels and not Matcher().checker.model.use_kernels
 

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, RepetitionPenaltyLogitsProcessor
 
 import kvmem
 from kvmem.facts import teaching, values
@@ -26,14 +26,17 @@ def test_a_model_that_projects_its_states_before_the_head_is_taught_by_descent(t
     assert not kvmem.attach(model, tokenizer, caution=1).teach(FACTS).failed
 
 
-@pytest.mark.parametrize("where", ["argument", "model"])
+@pytest.mark.parametrize("where", ["argument", "model", "processor"])
 @pytest.mark.parametrize("beams", [1, 2])
 def test_a_penalty_on_repetition_spares_the_answer_and_no_other_row(tiny, tokenizer, where, beams):
     model, prompts = tiny[0](), ["Who is it?", "What is code 1 1 7?", "What is code 1 1 7? 1 1"]
     memory = kvmem.attach(model, tokenizer, caution=1)
     assert memory.teach({prompts[1]: "1 1 1 7 7 code"}).learnt
     inputs, options = tokenizer(prompts, return_tensors="pt", padding=True), {"max_new_tokens": 16, "num_beams": beams}
-    (options if where == "argument" else vars(model.generation_config))["repetition_penalty"] = 20.0
+    if where == "processor":
+        options["logits_processor"] = [RepetitionPenaltyLogitsProcessor(20.0)]
+    else:
+        (options if where == "argument" else vars(model.generation_config))["repetition_penalty"] = 20.0
     output = model.generate(**inputs, **options)
     with memory.disabled():
         assert torch.equal(output[0], model.generate(**inputs, **options)[0])
