@@ -122,9 +122,10 @@ def start_noting(log: str) -> None:
         given = arguments[1] if event in ("import", "os.rename") else arguments[0]
         if not isinstance(given, str | bytes | os.PathLike):
             return
-        if event == "sqlite3.connect" and (given := os.fsdecode(given)).startswith("file:"):
-            given = unquote(urlsplit(given).path)
-        path, flags = os.path.abspath(os.fsdecode(given)), arguments[2] if event == "open" else 0
+        name = os.fsdecode(given)
+        if event == "sqlite3.connect" and name.startswith("file:"):
+            name = unquote(urlsplit(name).path)
+        path, flags = os.path.abspath(name), arguments[2] if event == "open" else 0
         if event in ("os.listdir", "os.scandir"):
             if "importlib" not in sys._getframe(1).f_globals.get("__name__", ""):  # which lists all of sys.path
                 note("listing", path)
