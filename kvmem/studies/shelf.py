@@ -58,7 +58,7 @@ def _cause(folder: Path, plan: Plan) -> str:
     described = folder.parents[1] / "study.json"
     about = read_json(described) if described.exists() else {}
     is_same = (about.get("settings"), about.get("swept")) == (storable(plan.settings), list(plan.sweeps))
-    return "the notebook's code or a file that a parameter names" if is_same else "the settings"
+    return "the notebook's code, Python, PYTHONPATH or a file that a parameter names" if is_same else "the settings"
 
 
 def set_aside(folder: Path) -> None:

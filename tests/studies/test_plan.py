@@ -65,6 +65,15 @@ def finish(command, tmp_path, home):
     return finish
 
 
+def test_another_import_path_sets_runs_aside_and_is_named(finish, home, tmp_path, monkeypatch):
+    assert finish() == 2
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "elsewhere"))
+    write_json(home / "study.json", {"settings": {}, "swept": []})
+    (plan,) = planning.make_plans([Study.read(tmp_path / "mine.py")], [], [], [], [])
+    jobs, (cause,) = shelf.arrange(home, plan, False, set())
+    assert len(jobs) == 2 and "PYTHONPATH" in cause
+
+
 def test_other_settings_are_set_aside_and_come_back(finish, home):
     assert [finish(arms=["low"]), finish(), finish(), finish("rate=0.5")] == [1, 1, 0, 0]
     assert finish("rate=2", arms=["low"]) == 1 and len(list(home.glob("runs/*"))) == 1
